@@ -1,0 +1,1 @@
+"""Pre-train Kimi K3-architecture models."""

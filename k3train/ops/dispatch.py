@@ -1,0 +1,46 @@
+"""Chooses between an op's reference and its kernel."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import torch
+
+Path = Literal["reference", "kernel"]
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_forced: Path | None = None  # not a ContextVar: recomputation calls ops from autograd's own threads
+
+
+def path_for(device: torch.device, dtype: torch.dtype) -> Path:
+    """The path that ops take on activations of this device and dtype."""
+    return _forced or ("kernel" if device.type == "cuda" and dtype == torch.bfloat16 else "reference")
+
+
+@contextmanager
+def forced(path: Path | None) -> Iterator[None]:
+    """Send every op down one path. None leaves the choice to device and dtype."""
+    global _forced
+    before, _forced = _forced, path
+    try:
+        yield
+    finally:
+        _forced = before
+
+
+def with_kernel(reference: Callable[P, R]) -> Callable[P, R]:
+    """Pair a function of `reference.py` with its namesake in `kernel.py`. The first argument decides between them."""
+
+    @cache
+    def kernel() -> Callable[P, R]:  # imported on first use, since Triton has no build for macOS or Windows
+        return getattr(import_module(reference.__module__.replace(".reference", ".kernel")), reference.__name__)
+
+    @wraps(reference)
+    def op(*args: P.args, **kwargs: P.kwargs) -> R:
+        x: Any = args[0][0] if isinstance(args[0], Sequence) else args[0]
+        return (kernel() if path_for(x.device, x.dtype) == "kernel" else reference)(*args, **kwargs)
+
+    return op
