@@ -31,8 +31,11 @@ def forced(path: Path | None) -> Iterator[None]:
         _forced = before
 
 
-def with_kernel(reference: Callable[P, R]) -> Callable[P, R]:
-    """Pair a function of `reference.py` with its namesake in `kernel.py`. The first argument decides between them."""
+def with_kernel(reference: Callable[P, R], dtype: torch.dtype | None = None) -> Callable[P, R]:
+    """Pair a function of `reference.py` with its namesake in `kernel.py`.
+
+    The first argument's device and dtype decide between them. `dtype` stands in for an op whose input is always fp32.
+    """
 
     @cache
     def kernel() -> Callable[P, R]:  # imported on first use, since Triton has no build for macOS or Windows
@@ -41,6 +44,6 @@ def with_kernel(reference: Callable[P, R]) -> Callable[P, R]:
     @wraps(reference)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
         x: Any = args[0][0] if isinstance(args[0], Sequence) else args[0]
-        return (kernel() if path_for(x.device, x.dtype) == "kernel" else reference)(*args, **kwargs)
+        return (kernel() if path_for(x.device, dtype or x.dtype) == "kernel" else reference)(*args, **kwargs)
 
     return op
