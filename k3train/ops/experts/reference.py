@@ -1,0 +1,28 @@
+"""The routed experts in plain torch, one expert at a time.
+
+Shapes: T tokens, K experts a token, E experts, L latent width, W an expert's hidden width.
+"""
+
+import torch
+from torch import Tensor
+
+from k3train.ops.gates.reference import situ_glu
+from k3train.ops.precision import widen
+
+
+def experts(
+    x: Tensor,  # [T, L]
+    weights: Tensor,  # [T, K] fp32
+    chosen: Tensor,  # [T, K] int32: an expert, or -1 for no pair
+    gate_up: Tensor,  # [E, 2W, L]: each expert's w1 rows, then its w3 rows
+    down: Tensor,  # [E, L, W]: each expert's w2
+    caps: tuple[float, float],  # SiTU's
+) -> Tensor:  # [T, L]
+    """The weighted sum of each token's experts."""
+    absent, *counts = torch.bincount(chosen.flatten() + 1, minlength=len(down) + 1).tolist()
+    pairs = chosen.flatten().argsort(stable=True)[absent:]
+    tokens = pairs // chosen.shape[1]
+    groups = x.index_select(0, tokens).split(counts)
+    outputs = torch.cat([situ_glu(z @ w13.T, caps) @ w2.T for z, w13, w2 in zip(groups, gate_up, down, strict=True)])
+    weighted = widen(outputs) * weights.flatten().index_select(0, pairs)[:, None]
+    return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
