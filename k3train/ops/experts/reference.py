@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from k3train.ops.gates.reference import situ_glu
-from k3train.ops.precision import widen
+from k3train.ops.precision import wide_dtype
 
 
 def experts(
@@ -22,7 +22,9 @@ def experts(
     absent, *counts = torch.bincount(chosen.flatten() + 1, minlength=len(down) + 1).tolist()
     pairs = chosen.flatten().argsort(stable=True)[absent:]
     tokens = pairs // chosen.shape[1]
-    groups = x.index_select(0, tokens).split(counts)
-    outputs = torch.cat([situ_glu(z @ w13.T, caps) @ w2.T for z, w13, w2 in zip(groups, gate_up, down, strict=True)])
-    weighted = widen(outputs) * weights.flatten().index_select(0, pairs)[:, None]
-    return weighted.new_zeros(x.shape).index_add_(0, tokens, weighted).to(x.dtype)
+    latents, shares = x.index_select(0, tokens), weights.flatten().index_select(0, pairs)[:, None]
+    total = torch.zeros_like(x, dtype=wide_dtype(x.dtype))
+    groups = zip(tokens.split(counts), latents.split(counts), shares.split(counts), gate_up, down, strict=True)
+    for group, z, p, w13, w2 in groups:
+        total.index_add_(0, group, p * (situ_glu(z @ w13.T, caps) @ w2.T))
+    return total.to(x.dtype)
