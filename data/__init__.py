@@ -1,0 +1,10 @@
+"""From raw documents to the batch of any training step. docs/data.md is the manual."""
+
+from k3train.data.batch import Batch
+from k3train.data.cache import prepare_store
+from k3train.data.curriculum import Curriculum
+from k3train.data.held_out import held_out_batch, held_out_rows
+from k3train.data.loader import Loader
+from k3train.data.store import TokenStore
+
+__all__ = ["Batch", "Curriculum", "Loader", "TokenStore", "held_out_batch", "held_out_rows", "prepare_store"]

@@ -1,0 +1,136 @@
+"""The global batch of any step, as a pure function of store, curriculum and seed.
+
+A stage's rows come in blocks. Each block takes the next stretch of every pool's stream, packs it and shuffles the
+rows. All blocks but the last take the same number of tokens, so any block can be made without those before it.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from k3train.data.batch import Batch, Row, collate
+from k3train.data.curriculum import Curriculum
+from k3train.data.mixture import pool_shares
+from k3train.data.packing import Packing, pack
+from k3train.data.pools import Pool, make_pools
+from k3train.data.store import TokenStore
+
+SLACK = 0.003
+"""The share of a block left free, since later blocks may pack a little worse than the one that was tried."""
+
+
+def block_rows(length: int) -> int:
+    """Enough rows to mix many documents and to pack tightly, and few enough to pack in a moment."""
+    return min(max((1 << 25) // length, 512), 1 << 15)
+
+
+class StageRows:
+    """The packed rows of one stage. A `places` array holds one place in each pool's stream."""
+
+    def __init__(
+        self, pools: list[Pool], shares: np.ndarray, start: np.ndarray, rows: int, length: int, seed: list[int]
+    ) -> None:
+        self.pools, self.shares, self.start, self.length, self.seed = pools, shares, start, length, seed
+        self.block_rows = block_rows(length)
+        self.last_block = max(rows // self.block_rows - 1, 0)  # it takes the odd rows too
+        self.last_rows = rows - self.last_block * self.block_rows
+        self._block = lru_cache(maxsize=2)(self._make_block)
+
+    def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        block = min(index // self.block_rows, self.last_block)
+        return self._block(block).row(index - block * self.block_rows)
+
+    @cached_property
+    def end(self) -> np.ndarray:
+        """Where the next stage starts."""
+        return self._fill(self.last_block, self.last_rows)
+
+    def _make_block(self, block: int) -> Packing:
+        if block == self.last_block:
+            return self._pack(block, self._block_start(block), self.end, self.last_rows)
+        return self._pack(block, self._block_start(block), self._block_start(block + 1), self.block_rows)
+
+    def _block_start(self, block: int) -> np.ndarray:
+        return self._places(block * self._block_tokens) if block else self.start
+
+    @cached_property
+    def _block_tokens(self) -> int:
+        """What the first block can hold, less the slack and one row: a block's edges move by up to a row."""
+        held = int((self._fill(0, self.block_rows) - self.start).sum())
+        return max(int(held * (1 - SLACK)) - self.length, 1)
+
+    def _places(self, tokens: int) -> np.ndarray:
+        """Advances all pools at the pace of their shares, from cut to cut, as far as `tokens` in all allow."""
+
+        def at(time: int) -> np.ndarray:
+            places = self.start.copy()
+            for i in np.flatnonzero(self.shares):
+                # Distinct fractions of a token keep pools with equal shares from stepping at the same instant.
+                place = int(places[i]) + int(self.shares[i] * (time // count + (time % count > i)))
+                places[i] = max(places[i], self.pools[i].nearest_cut(place, self.length)) if time else places[i]
+            return places
+
+        count = len(self.pools)
+        reach = (count + 1) * self.length
+        low, high = max(tokens - reach, 0) * count, (tokens + reach) * count
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if (at(middle) - self.start).sum() <= tokens else (low, middle)
+        return at(low)
+
+    def _fill(self, block: int, rows: int) -> np.ndarray:
+        """The furthest places up to which the block packs into `rows` with no whole document cut."""
+        start = self._block_start(block)
+        before, room = int((start - self.start).sum()), rows * self.length
+        while True:
+            end = np.maximum(self._places(before + room), start)
+            self._top_up(end, room - int((end - start).sum()))
+            overflow = self._pack(block, start, end, rows).overflow
+            if not overflow:
+                return end
+            room -= max(overflow // 2, self.length // 8, 1)
+
+    def _top_up(self, places: np.ndarray, room: int) -> None:
+        """Spends the last part of a row on whichever pools can use it. This matters in a stage of few rows."""
+        for i in np.argsort(-self.shares, kind="stable")[: np.count_nonzero(self.shares)]:
+            pool, place = self.pools[i], int(places[i])
+            taken = room
+            if pool.up_to <= self.length:
+                sizes = pool.read(place, place + room + 1)[1]
+                taken = int(sizes[:-1].sum())
+            places[i] += taken
+            room -= taken
+
+    def _pack(self, block: int, start: np.ndarray, end: np.ndarray, rows: int) -> Packing:
+        runs = [pool.read(int(low), int(high)) for pool, low, high in zip(self.pools, start, end, strict=True)]
+        starts, sizes = (np.concatenate(column) for column in zip(*runs, strict=True))
+        whole = np.repeat([pool.up_to <= self.length for pool in self.pools], [len(run[0]) for run in runs])
+        return pack(starts, sizes, whole, rows, self.length, np.random.default_rng([*self.seed, block]))
+
+
+class Loader:
+    def __init__(self, store: TokenStore, curriculum: Curriculum, seed: int) -> None:
+        self.store, self.curriculum, self.seed = store, curriculum, seed
+        self.pools = make_pools(store, curriculum, seed)
+        self.shares = [pool_shares(self.pools, curriculum, index) for index in range(len(curriculum.stages))]
+        self._stages: list[StageRows] = []
+
+    def batch(self, step: int, rows: Sequence[int]) -> Batch:
+        """These rows of the step's global batch. A row past the stage's `rows` is all padding."""
+        index = self.curriculum.stage_index(step)
+        stage = self.curriculum.stages[index]
+        before = (step - 1 - self.curriculum.steps_before[index]) * stage.rows
+        chosen = [self._row(index, before + row) if row < stage.rows else None for row in rows]
+        return collate(chosen, stage.length, self.store.token_bytes)
+
+    def _row(self, index: int, row: int) -> Row:
+        return Row(self.store.tokens, *self._stage_rows(index).row(row))
+
+    def _stage_rows(self, index: int) -> StageRows:
+        for i in range(len(self._stages), index + 1):
+            stage = self.curriculum.stages[i]
+            start = self._stages[-1].end if i else np.zeros(len(self.pools), np.int64)
+            rows = stage.steps * stage.rows
+            self._stages.append(StageRows(self.pools, self.shares[i], start, rows, stage.length, [self.seed, i]))
+        return self._stages[index]

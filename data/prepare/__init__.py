@@ -1,0 +1,1 @@
+"""Preparation: raw documents in, a token store out."""
