@@ -1,0 +1,26 @@
+"""What every script in `launch/` shares: `--help`, and one plain message for a user's mistake."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from k3train.errors import UserError
+
+
+def run(main: Callable[[list[str]], None], usage: str | None) -> None:
+    """Call `main` with the command's `setting=value` arguments."""
+    arguments = sys.argv[1:]
+    if {"-h", "--help"} & set(arguments):
+        print(usage)
+        return
+    try:
+        main(arguments)
+    except UserError as error:
+        if int(os.environ.get("LOCAL_RANK", 0)):
+            time.sleep(10)  # if the first rank met the same error, it speaks for all and torchrun ends this one
+        if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun closes its own output with this
+            Path(report).write_text(json.dumps({"message": str(error), "timestamp": int(time.time())}))
+        sys.exit(f"error: {error}")

@@ -1,0 +1,1 @@
+"""Typed settings that Hydra fills and that check themselves. Nothing here imports torch."""

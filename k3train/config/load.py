@@ -1,0 +1,90 @@
+"""Fills a dataclass from YAML files and `setting=value` arguments through Hydra, and words Hydra's errors."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import Field, fields, is_dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TypeVar, cast
+
+from hydra import compose, initialize
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
+
+from k3train.config.recipe import Recipe
+from k3train.errors import UserError, require
+
+T = TypeVar("T")
+RECIPES = Path(__file__).parents[1] / "recipes"
+
+
+def load(schema: type[T], arguments: Sequence[str], files: Sequence[str] = (), folders: Sequence[Path] = ()) -> T:
+    """`files` are YAML files to apply before the arguments, named as Hydra does: relative to a folder."""
+    for argument in arguments:
+        require("=" in argument[1:], f"'{argument}' is not a setting: write each as name=value, or see --help.")
+    search = [f"file://{folder.absolute()}" for folder in (*folders, RECIPES)]
+    store = ConfigStore.instance()
+    store.store("_schema", schema)
+    store.store("_root", {"defaults": ["_schema", *files, "_self_"], "hydra": {"searchpath": search}})
+    try:
+        with initialize(version_base=None):
+            return cast(T, OmegaConf.to_object(compose("_root", [_quoted(argument) for argument in arguments])))
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        raise UserError(_explain(error, schema)) from None
+
+
+def load_recipe(arguments: Sequence[str]) -> Recipe:
+    """`recipe=` names a shipped recipe or a YAML file, and the other arguments override it."""
+    shipped = sorted(path.stem for path in (RECIPES / "recipe").glob("*.yaml"))
+    choices = f"use one of {', '.join(shipped)}, or the path of a .yaml file"
+    named = [argument.removeprefix("recipe=") for argument in arguments if argument.startswith("recipe=")]
+    require(named, f"No recipe is named: add recipe= and {choices}.")
+    name, path = named[-1], Path(named[-1]).expanduser()
+    overrides = [argument for argument in arguments if not argument.startswith("recipe=")]
+    if name in shipped:
+        recipe = load(Recipe, overrides, [f"recipe/{name}"])
+    else:
+        require(path.suffix == ".yaml" and path.is_file(), f"recipe={name} is not known: {choices}.")
+        recipe = load(Recipe, overrides, [path.name], [path.parent])
+    recipe.run.dir = str(Path(recipe.run.dir or f"runs/{path.stem}").expanduser())
+    return recipe
+
+
+def _quoted(argument: str) -> str:
+    """Hydra's grammar refuses most characters that paths hold, so plain values go in quotes; the schema types them."""
+    name, value = argument.lstrip("+").split("=", 1)  # with Hydra's +, a misspelt name would be added and ignored
+    if value == "null" or value[:1] in ("[", "{", "'", '"'):
+        return f"{name}={value}"
+    return "{}='{}'".format(name, value.replace("'", r"\'"))
+
+
+def _explain(error: BaseException, schema: type) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        return f"{error.missing_cfg_file} is not known: use one of {', '.join(error.options)}."
+    while not isinstance(error, OmegaConfBaseException) and (cause := error.__cause__ or error.__context__):
+        error = cause
+    if not isinstance(error, OmegaConfBaseException):
+        return " ".join(str(error).split())
+    key = str(error.full_key).replace("[", ".").replace("]", "")
+    if isinstance(error, MissingMandatoryValue):
+        return f"{key} has no value: add {key}=..."
+    if isinstance(error, ConfigAttributeError | ConfigKeyError):
+        leaf, siblings = str(error.key), [field.name for field in _fields(error.object_type)]
+        near = [key.removesuffix(leaf) + name for name in get_close_matches(leaf, siblings, n=1)]
+        near = [name for name in _names(schema) if name.endswith(f".{leaf}")] or near
+        return f"{key} is not a setting. " + (
+            f"Did you mean {near[0]}?" if near else f"Use one of {', '.join(siblings)}."
+        )
+    return f"{key}: {str(error).splitlines()[0]}."
+
+
+def _names(schema: object) -> Iterator[str]:
+    """The dotted name of every setting."""
+    for field in _fields(schema):
+        yield from [f"{field.name}.{name}" for name in _names(field.type)] or [field.name]
+
+
+def _fields(schema: object) -> tuple[Field[object], ...]:
+    return fields(schema) if is_dataclass(schema) else ()

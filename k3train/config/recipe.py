@@ -1,0 +1,93 @@
+"""A recipe: everything that one training run is told."""
+
+from dataclasses import dataclass, field
+
+from k3train.config.model import ModelConfig
+from k3train.config.optim import OptimConfig
+from k3train.data.config import DataConfig, Stage
+from k3train.errors import require, require_at_least, require_choice
+
+
+@dataclass
+class RunConfig:
+    dir: str = ""
+    """The run folder. It is `runs/<recipe>` unless set."""
+    seed: int = 0
+    """Decides the initial weights and the order of the data."""
+    stop_step: int | None = None
+    """Save and exit after this step. The schedule is unchanged."""
+    micro_batch: int = 32_768
+    """Tokens in one forward and backward pass; at least one row. It changes speed and memory, not the result."""
+    device: str = "auto"
+    """`cuda`, `cpu`, or `auto` for a GPU if there is one."""
+    kernels: bool = True
+    """Use the Triton kernels for bf16 on a GPU. `false` runs the reference ops."""
+    graphs: bool = True
+    """Replay work that runs on the kernels as CUDA graphs."""
+    profile: list[int] = field(default_factory=list)
+    """Steps to trace, into `traces/` in the run folder."""
+
+    def __post_init__(self) -> None:
+        require_choice("run.device", self.device, "auto", "cpu", "cuda")
+        require_at_least(1, "run", self, "micro_batch", *["stop_step"] * (self.stop_step is not None))
+        require_at_least(0, "run", self, "seed")
+
+
+@dataclass
+class CurriculumConfig:
+    stages: list[Stage]
+    """The stages, in order. Override one as `curriculum.stages.0.tokens=...`."""
+
+    def __post_init__(self) -> None:
+        require(self.stages, "curriculum.stages is empty: give at least one stage with a length, tokens and batch.")
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = 1000
+    """Steps between checkpoints. The last step is always saved."""
+    keep: int = 2
+    """How many of the newest checkpoints stay on disk. The last of each stage stays too."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "checkpoint", self, "every", "keep")
+
+
+@dataclass
+class EvalConfig:
+    every: int = 1000
+    """Steps between measurements of the held-out loss. The last step of each stage is always measured."""
+    tokens: int = 1_048_576
+    """The most held-out tokens to score. 0 turns evaluation off."""
+
+    def __post_init__(self) -> None:
+        require_at_least(1, "eval", self, "every")
+        require_at_least(0, "eval", self, "tokens")
+
+
+@dataclass
+class WandbConfig:
+    mode: str = "disabled"
+    """`disabled`, `offline` or `online`."""
+    project: str = "k3train"
+    """The Weights & Biases project."""
+
+    def __post_init__(self) -> None:
+        require_choice("wandb.mode", self.mode, "disabled", "offline", "online")
+
+
+@dataclass
+class Recipe:
+    model: ModelConfig
+    optim: OptimConfig
+    curriculum: CurriculumConfig
+    run: RunConfig = field(default_factory=RunConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    precision: str = "auto"
+    """Of the compute: `fp64`, `fp32`, `bf16`, or `auto` for bf16 on a GPU and fp32 on a CPU."""
+
+    def __post_init__(self) -> None:
+        require_choice("precision", self.precision, "auto", "fp64", "fp32", "bf16")

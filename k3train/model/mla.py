@@ -1,0 +1,45 @@
+"""Gated multi-head latent attention, with no positional encoding."""
+
+import torch
+from torch import Tensor, nn
+
+from k3train.config.model import ModelConfig
+from k3train.model.packing import Packing
+from k3train.model.weights import matrix, vector
+from k3train.ops.attention import attention
+from k3train.ops.gates import sigmoid_gate
+from k3train.ops.linear import linear, linears
+from k3train.ops.norm import rms_norm
+
+EPS = 1e-6  # the release ignores its own rms_norm_eps in these two norms
+
+
+class Mla(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        hidden, heads = config.hidden, config.mla_heads
+        query_dim = config.key_dim + config.shared_key_dim
+        self.config = config
+        self.q_down = matrix(config.q_rank, hidden)
+        self.q_gain = vector(config.q_rank)
+        self.q_up = matrix(heads * query_dim, config.q_rank, block_rows=query_dim)
+        self.kv_down = matrix(config.kv_rank + config.shared_key_dim, hidden)
+        self.kv_gain = vector(config.kv_rank)
+        self.k_up = matrix(heads * config.key_dim, config.kv_rank, block_rows=config.key_dim)
+        self.v_up = matrix(heads * config.value_dim, config.kv_rank, block_rows=config.value_dim)
+        self.gate = matrix(heads * config.value_dim, hidden)
+        self.out = matrix(hidden, heads * config.value_dim)
+        # For QK-Clip: each head's largest log-sum-exp of this step, which is at most ln T above its largest logit.
+        self.peak_logit: Tensor = nn.Buffer(torch.empty(heads, device="meta"), persistent=False)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        config = self.config
+        gate, q, kv = linears(x, [self.gate, self.q_down, self.kv_down])
+        latent, shared_key = kv.split([config.kv_rank, config.shared_key_dim], -1)
+        q = linear(rms_norm(q, self.q_gain, EPS), self.q_up)
+        k, v = linears(rms_norm(latent, self.kv_gain, EPS), [self.k_up, self.v_up])
+        q, k, v = (part.unflatten(-1, (config.mla_heads, -1)) for part in (q, k, v))
+        mixed, log_sum_exp = attention(q, k, v, packing.key_ranges, shared_key)
+        if self.training:
+            self.peak_logit.clamp_(min=log_sum_exp.where(packing.real, 0).amax(1))
+        return linear(sigmoid_gate(mixed.flatten(1), gate), self.out)

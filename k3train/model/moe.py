@@ -1,0 +1,64 @@
+"""The feed-forward networks: a dense SiTU-GLU, and Stable LatentMoE."""
+
+import torch
+from torch import Tensor, nn
+
+from k3train.config.model import ModelConfig
+from k3train.model.packing import Packing
+from k3train.model.weights import matrix, vector
+from k3train.ops.experts import experts
+from k3train.ops.gates import situ_glu
+from k3train.ops.linear import linear, linears
+from k3train.ops.norm import rms_norm
+from k3train.ops.router import Tally, route
+
+BINS = 1000  # of Quantile Balancing's histogram
+
+
+class Dense(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.caps = config.caps
+        self.gate_up = matrix(2 * config.dense_width, config.hidden, block_rows=config.dense_width)
+        self.down = matrix(config.hidden, config.dense_width)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        return linear(situ_glu(linear(x, self.gate_up), self.caps), self.down)
+
+
+class RoutedExperts(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.caps = config.caps
+        self.gate_up = matrix(config.experts, 2 * config.expert_width, config.latent, block_rows=config.expert_width)
+        self.down = matrix(config.experts, config.latent, config.expert_width)
+
+    def forward(self, latent: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        return experts(latent, weights, chosen, self.gate_up, self.down, self.caps)
+
+
+class LatentMoe(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        shared_width = config.shared_experts * config.expert_width
+        self.config = config
+        self.router = matrix(config.experts, config.hidden)
+        self.latent_down = matrix(config.latent, config.hidden)
+        self.routed = RoutedExperts(config)
+        self.latent_gain = vector(config.latent)
+        self.latent_up = matrix(config.hidden, config.latent)
+        self.shared_gate_up = matrix(2 * shared_width, config.hidden, block_rows=shared_width)
+        self.shared_down = matrix(config.hidden, shared_width)
+        # Quantile Balancing sets the bias from the counts of each step.
+        with torch.device("meta"):
+            self.bias: Tensor = nn.Buffer(torch.empty(config.experts))
+            self.histogram: Tensor = nn.Buffer(torch.empty(config.experts, BINS, dtype=torch.int32), persistent=False)
+            self.load: Tensor = nn.Buffer(torch.empty(config.experts, dtype=torch.int32), persistent=False)
+
+    def forward(self, x: Tensor, packing: Packing) -> Tensor:
+        config = self.config
+        logits, latent, shared = linears(x, [self.router, self.latent_down, self.shared_gate_up], wide=1)
+        tally = Tally(self.histogram, self.load, packing.real) if self.training else None
+        weights, chosen = route(logits, self.bias, config.top_k, tally)
+        routed = rms_norm(self.routed(latent, weights, chosen), self.latent_gain, config.eps)
+        return linear(routed, self.latent_up, add_to=linear(situ_glu(shared, config.caps), self.shared_down))

@@ -1,0 +1,149 @@
+"""Moonshot's released format: its config.json, and its names for our tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3train.config.model import ModelConfig
+from k3train.errors import require
+from k3train.ops.kda import GATE_FLOOR, TAPS
+
+SETTINGS = {
+    "vocab": "vocab_size",
+    "hidden": "hidden_size",
+    "layers": "num_hidden_layers",
+    "block": "attn_res_block_size",
+    "kda_heads": "linear_attn_config.num_heads",
+    "kda_dim": "linear_attn_config.head_dim",
+    "mla_heads": "num_attention_heads",
+    "q_rank": "q_lora_rank",
+    "kv_rank": "kv_lora_rank",
+    "key_dim": "qk_nope_head_dim",
+    "shared_key_dim": "qk_rope_head_dim",
+    "value_dim": "v_head_dim",
+    "dense_layers": "first_k_dense_replace",
+    "dense_width": "intermediate_size",
+    "latent": "routed_expert_hidden_size",
+    "expert_width": "moe_intermediate_size",
+    "experts": "num_experts",
+    "top_k": "num_experts_per_token",
+    "shared_experts": "num_shared_experts",
+    "gate_cap": "activation_situ_beta",
+    "up_cap": "activation_situ_linear_beta",
+    "eps": "rms_norm_eps",
+}
+
+# Switches of the released code that select another function than K3's.
+FIXED = {
+    "hidden_act": "situ",
+    "mla_use_nope": True,
+    "mla_use_output_gate": True,
+    "linear_attn_config.short_conv_kernel_size": TAPS,
+    "linear_attn_config.gate_lower_bound": GATE_FLOOR,
+    "linear_attn_config.use_full_rank_gate": True,
+    "latent_moe_use_norm": True,
+    "moe_router_activation_func": "sigmoid",
+    "moe_renormalize": True,
+    "moe_layer_freq": 1,
+    "routed_scaling_factor": 1.0,
+    "num_expert_group": 1,
+    "tie_word_embeddings": False,
+}
+
+# Our name -> the released names of its equal parts, in order. The rest are laid out in `released_parts`.
+MOE = "block_sparse_moe"
+MODEL_NAMES = {
+    "embedding": "model.embed_tokens.weight",
+    "before_head.query": "model.output_attn_res_proj.weight",
+    "before_head.key_gain": "model.output_attn_res_norm.weight",
+    "before_head.gain": "model.norm.weight",
+    "head": "lm_head.weight",
+}
+LAYER_NAMES = {
+    "before_mixer.query": ["self_attention_res_proj.weight"],
+    "before_mixer.key_gain": ["self_attention_res_norm.weight"],
+    "before_mixer.gain": ["input_layernorm.weight"],
+    "before_ffn.query": ["mlp_res_proj.weight"],
+    "before_ffn.key_gain": ["mlp_res_norm.weight"],
+    "before_ffn.gain": ["post_attention_layernorm.weight"],
+    "mixer.qkv": [f"self_attn.{x}_proj.weight" for x in "qkv"],
+    "mixer.conv": [f"self_attn.{x}_conv1d.weight" for x in "qkv"],
+    "mixer.beta": ["self_attn.b_proj.weight"],
+    "mixer.decay_down": ["self_attn.f_a_proj.weight"],
+    "mixer.decay_up": ["self_attn.f_b_proj.weight"],
+    "mixer.dt_bias": ["self_attn.dt_bias"],
+    "mixer.a_log": ["self_attn.A_log"],
+    "mixer.gain": ["self_attn.o_norm.weight"],
+    "mixer.q_down": ["self_attn.q_a_proj.weight"],
+    "mixer.q_gain": ["self_attn.q_a_layernorm.weight"],
+    "mixer.q_up": ["self_attn.q_b_proj.weight"],
+    "mixer.kv_down": ["self_attn.kv_a_proj_with_mqa.weight"],
+    "mixer.kv_gain": ["self_attn.kv_a_layernorm.weight"],
+    "mixer.gate": ["self_attn.g_proj.weight"],
+    "mixer.out": ["self_attn.o_proj.weight"],
+    "ffn.gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+    "ffn.down": ["mlp.down_proj.weight"],
+    "ffn.router": [f"{MOE}.gate.weight"],
+    "ffn.bias": [f"{MOE}.gate.e_score_correction_bias"],
+    "ffn.latent_down": [f"{MOE}.routed_expert_down_proj.weight"],
+    "ffn.latent_gain": [f"{MOE}.routed_expert_norm.weight"],
+    "ffn.latent_up": [f"{MOE}.routed_expert_up_proj.weight"],
+    "ffn.shared_gate_up": [f"{MOE}.shared_experts.{x}_proj.weight" for x in ("gate", "up")],
+    "ffn.shared_down": [f"{MOE}.shared_experts.down_proj.weight"],
+}
+EXPERT_NAMES = {"ffn.routed.gate_up": ["w1", "w3"], "ffn.routed.down": ["w2"]}
+
+
+def read_config(released: dict[str, Any]) -> ModelConfig:
+    """The language model of a `kimi_k3` or `kimi_linear` config.json."""
+    text = released.get("text_config", released)
+    flat = text | {f"linear_attn_config.{key}": value for key, value in text.get("linear_attn_config", {}).items()}
+    for key in (*SETTINGS.values(), *FIXED, "linear_attn_config.full_attn_layers"):
+        require(flat.get(key) is not None, f"config.json has no {key}, so it is not a Kimi K3 model.")
+    for key, value in FIXED.items():
+        require(flat[key] == value, f"config.json has {key}={flat[key]}; only K3's value, {value}, is supported.")
+    mla_layers = flat["linear_attn_config.full_attn_layers"]  # counted from 1
+    mixers = "".join("M" if layer + 1 in mla_layers else "K" for layer in range(flat["num_hidden_layers"]))
+    require(mixers.endswith("M"), "config.json ends on a KDA layer; K3's last layer is MLA.")
+    period = next(n for n in range(1, len(mixers) + 1) if (mixers[:n] * len(mixers)).startswith(mixers[:-1]))
+    return ModelConfig(pattern=mixers[:period], **{ours: flat[theirs] for ours, theirs in SETTINGS.items()})
+
+
+def released_parts(tensors: dict[str, Tensor], heads: int) -> dict[str, list[Tensor]]:
+    """Released name -> the views of our tensors that it holds, in its shape.
+
+    All but `kv_b_proj` hold one. That has two, [heads, rows, rank] each, whose rows it interleaves by head.
+    """
+    parts: dict[str, list[Tensor]] = {}
+    for name, tensor in tensors.items():
+        tensor = tensor[None] if name.endswith("query") else tensor[:, None] if name.endswith("conv") else tensor
+        if name in MODEL_NAMES:
+            parts[MODEL_NAMES[name]] = [tensor]
+            continue
+        _, layer, ours = name.split(".", 2)
+        if ours in ("mixer.k_up", "mixer.v_up"):
+            names, tensor = ["self_attn.kv_b_proj.weight"], tensor.unflatten(0, (heads, -1))
+        elif ours in EXPERT_NAMES:
+            names = [f"{MOE}.experts.{e}.{w}.weight" for e in range(len(tensor)) for w in EXPERT_NAMES[ours]]
+            tensor = tensor.flatten(0, 1)
+        else:
+            names = LAYER_NAMES[ours]
+        for theirs, part in zip(names, tensor.chunk(len(names)), strict=True):
+            parts.setdefault(f"model.layers.{layer}.{theirs}", []).append(part)
+    return parts
+
+
+def join(parts: list[Tensor]) -> Tensor:
+    """The released tensor."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1).flatten(0, 1)
+
+
+def fill(parts: list[Tensor], stored: Tensor) -> None:
+    """The inverse of `join`."""
+    if len(parts) == 1:
+        parts[0].copy_(stored)
+    else:
+        pieces = stored.unflatten(0, (len(parts[0]), -1)).split([part.shape[1] for part in parts], 1)
+        for part, piece in zip(parts, pieces, strict=True):
+            part.copy_(piece)

@@ -1,0 +1,16 @@
+"""Muon's elementwise passes in plain torch. All tensors are flat and of one length; `scale` and `lr` are 0-d."""
+
+from torch import Tensor
+
+
+def advance(direction: Tensor, momentum: Tensor, grad: Tensor, scale: Tensor, beta: float, nesterov: bool) -> None:
+    """Add the scaled gradient to the momentum, and write the direction to orthogonalise."""
+    grad = scale * grad
+    momentum.mul_(beta).add_(grad)
+    direction.copy_(grad + beta * momentum if nesterov else momentum)
+
+
+def descend(weight: Tensor, master: Tensor, update: Tensor, lr: Tensor, gain: float, decay: float) -> None:
+    """Step the master along the orthogonalised update, and round it into the compute weight."""
+    master.sub_(lr * (gain * update.to(master.dtype) + decay * master))
+    weight.copy_(master)

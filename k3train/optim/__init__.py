@@ -1,0 +1,1 @@
+"""The update: Muon and AdamW, then QK-Clip and Quantile Balancing."""

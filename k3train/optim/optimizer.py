@@ -1,0 +1,41 @@
+"""Muon for the buckets that have a block shape, AdamW for the rest. A step never waits for the device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from k3train.config.optim import OptimConfig
+from k3train.ops.muon import advance, descend
+from k3train.optim.bucket import Bucket
+
+
+class Optimizer:
+    def __init__(self, config: OptimConfig, buckets: Sequence[Bucket], dtype: torch.dtype) -> None:
+        self.config, self.buckets, self.dtype = config, buckets, dtype
+        self.updates = buckets[0].master.new_zeros((), dtype=torch.float32)  # skipped steps do not count
+
+    def step(self, lr: Tensor, scale: Tensor) -> None:
+        """Update masters and compute weights from the summed gradients times `scale`."""
+        for bucket in self.buckets:
+            decay = self.config.weight_decay if bucket.role.decay else 0.0
+            if bucket.role.block:
+                self._muon(bucket, lr, scale, decay, gain=0.2 * max(bucket.role.block) ** 0.5)  # AdamW's size of step
+            else:
+                self._adamw(bucket, lr, scale, decay)
+        self.updates += 1
+
+    def _muon(self, bucket: Bucket, lr: Tensor, scale: Tensor, decay: float, gain: float) -> None:
+        direction = torch.empty_like(bucket.master, dtype=self.dtype)
+        advance(direction, bucket.moments["momentum"], bucket.grad, scale, self.config.momentum, self.config.nesterov)
+        descend(bucket.weight, bucket.master, bucket.orthogonalised(direction), lr, gain, decay)
+
+    def _adamw(self, bucket: Bucket, lr: Tensor, scale: Tensor, decay: float) -> None:
+        config, moments = self.config, bucket.moments
+        adamw(
+            [bucket.master], [scale * bucket.grad], [moments["mean"]], [moments["variance"]], [], [self.updates.clone()],
+            lr=lr.float(), beta1=config.beta1, beta2=config.beta2, eps=config.eps, weight_decay=decay,
+            fused=True, amsgrad=False, maximize=False,
+        )  # fmt: skip
+        bucket.weight.copy_(bucket.master)

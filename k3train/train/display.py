@@ -1,0 +1,59 @@
+"""What the terminal shows: a summary, then a progress bar, or plain lines where there is no terminal."""
+
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from k3train.data import Curriculum
+from k3train.train.metrics import Row
+
+SECONDS_BETWEEN_LINES = 10
+
+
+def short(number: float) -> str:
+    """1_470_000_000 -> 1.47B"""
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if number >= 0.9995 * size:
+            return f"{number / size:.3g}{suffix}"
+    return f"{number:.0f}"
+
+
+class Display:
+    def __init__(self, curriculum: Curriculum) -> None:
+        self.curriculum = curriculum
+        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.bar = Progress(BarColumn(None), TextColumn("{task.description}"), console=self.console, expand=True)
+        self.task = self.bar.add_task("starting", total=curriculum.tokens)
+        self.printed_at = -float("inf")
+        self.rate = 0.0
+
+    def summary(self, facts: dict[str, str]) -> None:
+        for label, text in facts.items():
+            self.console.print(f"{label:<10} {text}")
+        if self.console.is_interactive:
+            self.bar.start()
+
+    def step(self, row: Row) -> None:
+        step, curriculum = int(row["step"]), self.curriculum
+        done = curriculum.tokens_through(step)
+        self.rate += (row["tokens_per_s"] - self.rate) * (0.2 if self.rate else 1)
+        left = timedelta(seconds=round((curriculum.tokens - done) / self.rate))
+        line = (
+            f"stage {row['stage']:.0f}/{len(curriculum.stages)}  step {step}/{curriculum.steps}  "
+            f"loss {row['loss']:.3f}  {short(row['tokens_per_s'])} tok/s  MFU {row['mfu']:.0%}  {left} left"
+        )
+        self.bar.update(self.task, completed=done, description=line)
+        if not self.console.is_interactive and time.monotonic() - self.printed_at >= SECONDS_BETWEEN_LINES:
+            self.printed_at = time.monotonic()
+            self.say(line)
+        if "val_loss" in row:
+            self.say(f"step {step}: held-out loss {row['val_loss']:.4f}, {row['val_bpb']:.4f} bits per byte")
+
+    def say(self, message: str) -> None:
+        self.console.print(message)
+
+    def close(self) -> None:
+        if self.console.is_interactive:
+            self.bar.stop()

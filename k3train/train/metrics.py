@@ -1,0 +1,60 @@
+"""Records each step: in metrics.jsonl always, and in Weights & Biases if asked."""
+
+import json
+import math
+import sys
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from queue import SimpleQueue
+from threading import Thread
+
+from k3train.config.recipe import Recipe
+
+Row = dict[str, float]
+
+
+class Metrics:
+    def __init__(self, recipe: Recipe, resumed_step: int) -> None:
+        self.file = (Path(recipe.run.dir) / "metrics.jsonl").open("ab+", buffering=0)
+        self.file.seek(0)
+        # Steps after the checkpoint will be taken again, and a kill may have cut the last line short.
+        with Path(self.file.name).open("rb") as lines:
+            kept = (line for line in islice(lines, resumed_step) if line.endswith(b"\n"))
+            self.file.truncate(sum(len(line) for line in kept if json.loads(line)["step"] <= resumed_step))
+        self.rows: SimpleQueue[Row | None] = SimpleQueue()
+        self.tracker = Thread(target=_track, args=(recipe, self.rows), daemon=True)
+        if recipe.wandb.mode != "disabled":
+            self.tracker.start()
+
+    def write(self, row: Row) -> None:
+        plain = {name: value if math.isfinite(value) else None for name, value in row.items()}  # JSON has no NaN
+        self.file.write(json.dumps(plain).encode() + b"\n")
+        if self.tracker.is_alive():
+            self.rows.put(row)
+
+    def close(self) -> None:
+        self.file.close()
+        if self.tracker.is_alive():
+            self.rows.put(None)
+            self.tracker.join(timeout=60)
+
+
+def _track(recipe: Recipe, rows: SimpleQueue[Row | None]) -> None:
+    """Runs in a thread of its own, so that a slow or failing service never holds up training."""
+    try:
+        import wandb
+
+        if recipe.wandb.mode == "online" and not wandb.login(prompt=False):
+            raise PermissionError("no API key; run `wandb login`, or set wandb.mode=offline")
+        folder = Path(recipe.run.dir)
+        settings = wandb.Settings(mode=recipe.wandb.mode, console="off", silent=True)
+        run = wandb.init(
+            project=recipe.wandb.project, name=folder.name, group=folder.name, dir=folder, config=asdict(recipe),
+            settings=settings,
+        )  # fmt: skip
+        for row in iter(rows.get, None):
+            run.log(row, step=int(row["step"]))
+        run.finish()
+    except Exception as error:
+        print(f"warning: wandb failed, and training goes on without it: {error}", file=sys.stderr)

@@ -1,0 +1,83 @@
+"""Everything that the loop asks for: batches, held-out scores, checkpoints and the figures of a step."""
+
+import math
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import torch
+from omegaconf import OmegaConf
+
+from k3train.config.recipe import Recipe
+from k3train.data import Curriculum, Loader, TokenStore, held_out_batch, held_out_rows
+from k3train.model.counts import count
+from k3train.optim.schedule import learning_rate
+from k3train.parallel.mesh import Mesh
+from k3train.train.batches import MicroBatch, micro_batches
+from k3train.train.checkpoint import Checkpoints
+from k3train.train.folder import identity, require_same_run
+from k3train.train.metrics import Row
+from k3train.train.peak import peak_flops
+from k3train.train.trainer import Outcome, Trainer
+
+
+class Run:
+    """Construction resumes from the folder's newest checkpoint, if it has one."""
+
+    def __init__(self, recipe: Recipe, store: TokenStore, loader: Loader, mesh: Mesh, dtype: torch.dtype) -> None:
+        self.recipe, self.store, self.loader, self.mesh, self.dtype = recipe, store, loader, mesh, dtype
+        self.folder = Path(recipe.run.dir)
+        self.curriculum = Curriculum(recipe.curriculum.stages)
+        self.stage_ends = self.curriculum.steps_before[1:]
+        self.last_step = min(recipe.run.stop_step or self.curriculum.steps, self.curriculum.steps)
+        self.counts = count(recipe.model)
+        self.peak_flops, self.peak_source = peak_flops(mesh.device, dtype)
+        self.checkpoints = Checkpoints(self.folder, mesh)
+        self.resumed_step = mesh.world.collect(max(self.checkpoints.steps(), default=0))[0]
+        if self.resumed_step:
+            saved = self.checkpoints.manifest(self.resumed_step)["identity"]
+            require_same_run(saved, identity(recipe, store, self.resumed_step), self.folder)
+        self.trainer = Trainer(recipe, mesh, dtype)
+        if self.resumed_step:
+            self.checkpoints.load(self.resumed_step, self.trainer.state())
+            self.trainer.engine.refresh_weights()
+        if mesh.leads:
+            OmegaConf.save(asdict(recipe), self.folder / "config.yaml")
+
+    def lr(self, step: int) -> float:
+        return learning_rate(self.recipe.optim, self.curriculum.tokens_through(step) / self.curriculum.tokens)
+
+    def batch(self, step: int) -> list[MicroBatch]:
+        stage = self.curriculum.stages[self.curriculum.stage_index(step)]
+        most_rows = self.recipe.run.micro_batch // stage.length
+        return micro_batches(partial(self.loader.batch, step), stage.rows, most_rows, self.mesh)
+
+    def row(self, step: int, outcome: Outcome, seconds: float) -> Row:
+        index, work = self.curriculum.stage_index(step), outcome.work
+        return {
+            "step": step,
+            "stage": index + 1,
+            "tokens": self.curriculum.tokens_through(step),
+            "seq_len": self.curriculum.stages[index].length,
+            "loss": outcome.loss,
+            "grad_norm": outcome.grad_norm,
+            "lr": self.lr(step),
+            "expert_load": outcome.expert_load,
+            "peak_logit": outcome.peak_logit,
+            "tokens_per_s": work.tokens / seconds,
+            "mfu": self.counts.flops(work.tokens, work.pairs) / (seconds * self.peak_flops * self.mesh.world.size),
+        }
+
+    def evaluate(self, step: int) -> Row:
+        """Held-out scores at this step's row length, or nothing where there is no held-out text."""
+        length, tokens = self.curriculum.stages[self.curriculum.stage_index(step)].length, self.recipe.eval.tokens
+        if not min(tokens, self.store.held_out_tokens):
+            return {}
+        read, rows = partial(held_out_batch, self.store, length, tokens), held_out_rows(self.store, length, tokens)
+        loss, work = self.trainer.score(micro_batches(read, rows, self.recipe.run.micro_batch // length, self.mesh))
+        return {"val_loss": loss / work.labels, "val_bpb": loss / math.log(2) / max(work.text_bytes, 1)}
+
+    def save(self, step: int) -> None:
+        facts = {"identity": identity(self.recipe, self.store, step), "recipe": asdict(self.recipe)}
+        self.checkpoints.save(step, self.trainer.state(), facts)
+        self.checkpoints.prune(self.recipe.checkpoint.keep, self.stage_ends)

@@ -1,0 +1,64 @@
+"""From a recipe to a run that is ready to step. Whatever can be refused is refused before the folder is made."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from k3train.config.recipe import Recipe
+from k3train.data import Curriculum, Loader, TokenStore, prepare_store
+from k3train.errors import require
+from k3train.model.counts import count
+from k3train.ops.dispatch import forced, path_for
+from k3train.ops.precision import wide_dtype
+from k3train.parallel.mesh import joined, pick_device
+from k3train.train.folder import claimed
+from k3train.train.run import Run
+
+DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+@contextmanager
+def started(recipe: Recipe) -> Iterator[Run]:
+    device = pick_device(recipe.run.device)
+    dtype = DTYPES.get(recipe.precision, torch.bfloat16 if device.type == "cuda" else torch.float32)
+    with forced(None if recipe.run.kernels else "reference"):
+        if path_for(device, dtype) == "kernel":
+            recipe.model.check_kernel_limits()
+        _require_room(recipe, device, dtype)
+        curriculum = Curriculum(recipe.curriculum.stages)
+        store = TokenStore(prepare_store(recipe.data, curriculum.tokens))
+        require(
+            store.vocab_size <= recipe.model.vocab,
+            f"The data has {store.vocab_size} kinds of token, more than model.vocab={recipe.model.vocab}: raise it.",
+        )
+        loader = Loader(store, curriculum, recipe.run.seed)
+        if device.type == "cpu":
+            _keep_freed_memory()
+        with joined(device) as mesh, claimed(Path(recipe.run.dir), mesh):
+            yield Run(recipe, store, loader, mesh, dtype)
+
+
+def _require_room(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
+    needed = 3 * wide_dtype(dtype).itemsize * count(recipe.model).parameters  # masters, gradients and momentum
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    require(
+        needed < memory,
+        f"This model's weights and optimiser state alone need {needed / 2**30:,.0f} GiB in each process, and the "
+        f"{device.type} device has {memory / 2**30:,.0f}: choose a smaller model.",
+    )
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor to the system when it is freed, and the next one pays a fault for every page."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(mmap_max, 0)
+        ctypes.CDLL(None).mallopt(trim_threshold, -1)

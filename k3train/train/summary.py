@@ -1,0 +1,36 @@
+"""The start-up summary: what is about to be trained, on what, and by which code."""
+
+import pkgutil
+
+import torch
+
+from k3train import ops
+from k3train.ops.dispatch import path_for
+from k3train.train.display import short
+from k3train.train.run import Run
+
+
+def summary(run: Run) -> dict[str, str]:
+    model, mesh, store, curriculum = run.recipe.model, run.mesh, run.store, run.curriculum
+    device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
+    buckets = run.trainer.engine.buckets
+    muon = sum(len(bucket.master) for bucket in buckets if bucket.role.block)
+    adamw = sum(len(bucket.master) for bucket in buckets) - muon
+    op_names = ", ".join(module.name for module in pkgutil.iter_modules(ops.__path__) if module.ispkg)
+    path = {"kernel": "GPU kernels", "reference": "torch references"}[path_for(mesh.device, run.dtype)]
+    facts = {
+        "model": f"{short(run.counts.parameters)} parameters, {short(run.counts.active)} active; "
+        f"{model.mixers.count('K')} KDA and {model.mixers.count('M')} MLA layers; "
+        f"{model.top_k} of {model.experts} experts",
+        "compute": f"{mesh.world.size} x {device} in {str(run.dtype).removeprefix('torch.')}; "
+        f"MFU is against {short(run.peak_flops)} FLOP/s each, from {run.peak_source}",
+        "ops": f"{path}{' in CUDA graphs' * run.trainer.graphs.enabled}: {op_names}",
+        "optimiser": f"Muon for {short(muon)}, AdamW for {short(adamw)}; "
+        f"{run.recipe.optim.schedule} from a peak rate of {run.recipe.optim.lr:g}",
+        "data": f"{run.recipe.data.path or 'installed Python source'}: {short(store.train_tokens)} tokens, "
+        f"{short(store.held_out_tokens)} more held out, read {curriculum.tokens / store.train_tokens:.2g} times; "
+        f"stored in {store.folder}",
+    }
+    for number, stage in enumerate(curriculum.stages, 1):
+        facts[f"stage {number}"] = f"{stage.steps:,} steps of {stage.rows:,} x {stage.length:,} tokens"
+    return facts | {"folder": f"{run.folder}" + f", resuming after step {run.resumed_step}" * bool(run.resumed_step)}

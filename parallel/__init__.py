@@ -1,0 +1,1 @@
+"""Parallelism over tensors, groups and callables. Nothing here knows of the model or the trainer."""

@@ -1,0 +1,13 @@
+vocab: 50_304
+hidden: 1024
+layers: 13
+block: 4
+kda_heads: 12
+mla_heads: 12
+q_rank: 256
+kv_rank: 128
+dense_width: 4096
+latent: 512
+expert_width: 512
+experts: 128
+top_k: 8

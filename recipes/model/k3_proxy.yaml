@@ -1,0 +1,13 @@
+vocab: 8192
+hidden: 384
+layers: 9
+block: 3
+kda_heads: 4
+mla_heads: 4
+q_rank: 128
+kv_rank: 64
+dense_width: 1536
+latent: 192
+expert_width: 192
+experts: 64
+top_k: 4

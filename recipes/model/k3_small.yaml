@@ -1,0 +1,17 @@
+vocab: 272
+hidden: 128
+layers: 5
+block: 2
+kda_heads: 4
+kda_dim: 32
+mla_heads: 2
+q_rank: 64
+kv_rank: 32
+key_dim: 32
+shared_key_dim: 16
+value_dim: 32
+dense_width: 256
+latent: 64
+expert_width: 64
+experts: 16
+top_k: 4

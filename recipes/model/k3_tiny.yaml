@@ -1,0 +1,17 @@
+vocab: 272
+hidden: 32
+layers: 8
+block: 3
+kda_heads: 4
+kda_dim: 16
+mla_heads: 4
+q_rank: 24
+kv_rank: 16
+key_dim: 16
+shared_key_dim: 8
+value_dim: 16
+dense_width: 64
+latent: 16
+expert_width: 16
+experts: 8
+top_k: 2
