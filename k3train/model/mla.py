@@ -40,6 +40,6 @@ class Mla(nn.Module):
         k, v = linears(rms_norm(latent, self.kv_gain, EPS), [self.k_up, self.v_up])
         q, k, v = (part.unflatten(-1, (config.mla_heads, -1)) for part in (q, k, v))
         mixed, log_sum_exp = attention(q, k, v, packing.key_ranges, shared_key)
-        if self.training:
+        if self.training and len(x):
             self.peak_logit.clamp_(min=log_sum_exp.where(packing.real, 0).amax(1))
         return linear(sigmoid_gate(mixed.flatten(1), gate), self.out)

@@ -18,8 +18,8 @@ class Packing:
 
     @classmethod
     def of_rows(cls, rows: int, length: int, device: torch.device) -> "Packing":
-        index = torch.arange(rows * length, dtype=torch.int32, device=device)
-        return cls(index - index % max(length, 1), torch.ones_like(index, dtype=torch.bool), length, whole_rows=True)
+        index, row = torch.arange(rows * length, dtype=torch.int32, device=device), max(length, 1)
+        return cls(index - index % row, torch.ones_like(index, dtype=torch.bool), row, whole_rows=True)
 
     @cached_property
     def key_ranges(self) -> KeyRanges:

@@ -56,7 +56,7 @@ def _map_tensors(folder: Path) -> dict[str, Tensor]:
     """Every tensor of the folder, memory-mapped."""
     index = folder / "model.safetensors.index.json"
     files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in files:
         try:
             tensors |= load_file(folder / file)

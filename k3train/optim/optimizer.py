@@ -32,9 +32,9 @@ class Optimizer:
         descend(bucket.weight, bucket.master, bucket.orthogonalised(direction), lr, gain, decay)
 
     def _adamw(self, bucket: Bucket, lr: Tensor, scale: Tensor, decay: float) -> None:
-        config, moments = self.config, bucket.moments
+        config, (mean, variance) = self.config, bucket.moments.values()
         adamw(
-            [bucket.master], [scale * bucket.grad], [moments["mean"]], [moments["variance"]], [], [self.updates.clone()],
+            [bucket.master], [scale * bucket.grad], [mean], [variance], [], [self.updates.clone()],
             lr=lr.float(), beta1=config.beta1, beta2=config.beta2, eps=config.eps, weight_decay=decay,
             fused=True, amsgrad=False, maximize=False,
         )  # fmt: skip

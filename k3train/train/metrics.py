@@ -48,7 +48,7 @@ def _track(recipe: Recipe, rows: SimpleQueue[Row | None]) -> None:
         if recipe.wandb.mode == "online" and not wandb.login(prompt=False):
             raise PermissionError("no API key; run `wandb login`, or set wandb.mode=offline")
         folder = Path(recipe.run.dir)
-        settings = wandb.Settings(mode=recipe.wandb.mode, console="off", silent=True)
+        settings = {"mode": recipe.wandb.mode, "console": "off", "silent": True}
         run = wandb.init(
             project=recipe.wandb.project, name=folder.name, group=folder.name, dir=folder, config=asdict(recipe),
             settings=settings,

@@ -1,0 +1,69 @@
+"""The projections, the loss and Muon's passes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from k3train.ops import loss
+from k3train.ops.dispatch import forced
+from k3train.ops.grads import attach_sum
+from k3train.ops.linear import kernel as linear_kernel
+from k3train.ops.linear import reference as linear_reference
+from k3train.ops.muon import kernel as muon_kernel
+from k3train.ops.muon import reference as muon_reference
+from tests.ops.compare import DEVICE, DTYPE, assert_matches, draw, relative_rms
+
+
+def test_linears():
+    inputs = {"x": draw(37, 64), "weights": [draw(rows, 64) for rows in (16, 1024, 32, 3)], "wide": 1}
+    assert_matches(linear_kernel.linears, linear_reference.linears, inputs)
+    assert [y.dtype for y in linear_kernel.linears(**inputs)] == [torch.float32, DTYPE, DTYPE, DTYPE]
+
+
+def test_linear_adds():
+    def adding(linear):
+        return lambda x, weight, y: linear(x, weight, add_to=y.clone())
+
+    inputs = {"x": draw(37, 64), "weight": draw(24, 64), "y": draw(37, 24)}
+    assert_matches(adding(linear_kernel.linear), adding(linear_reference.linear), inputs)
+
+
+def test_weight_gradients_add_up_in_the_attached_sum():
+    x, weight, total = draw(37, 64), draw(24, 64), torch.ones(24, 64, device=DEVICE)
+    attach_sum(weight, total)
+    for _ in range(2):
+        linear_kernel.linear(x, weight).backward(torch.ones_like(x[:, :24]))
+    assert relative_rms(total, 1 + 2 * x.float().sum(0).expand(24, -1)) < 1e-6
+
+
+@pytest.mark.parametrize("path", ["reference", "kernel"])
+@pytest.mark.parametrize("vocab", [272, 8197, 50_304])
+def test_head_loss_in_chunks(path, vocab, monkeypatch):
+    def chunked(x, head, labels):
+        with forced(path):
+            return loss.head_loss(x, head, labels)
+
+    def whole(x, head, labels):
+        return F.cross_entropy(x @ head.T, labels.long(), reduction="sum")
+
+    for limit in ("CPU_LOGITS", "GPU_LOGITS"):
+        monkeypatch.setattr(loss, limit, 8 * vocab)
+    labels = torch.randint(vocab, (21,), dtype=torch.int32, device=DEVICE)
+    labels[:3] = torch.tensor([-100, 0, vocab - 1])
+    assert_matches(chunked, whole, {"x": draw(21, 32), "head": draw(vocab, 32, scale=0.2), "labels": labels})
+
+
+@pytest.mark.parametrize("nesterov", [True, False])
+def test_muon_passes(nesterov):
+    def step(module):
+        def run(weight, master, momentum, grad, scale, lr):
+            direction, master, momentum = torch.empty_like(weight), master.clone(), momentum.clone()
+            module.advance(direction, momentum, grad, scale, 0.95, nesterov)
+            module.descend(weight, master, direction, lr, 3.0, 0.1)
+            return weight, master, momentum
+
+        return run
+
+    inputs = {name: torch.randn(5000, device=DEVICE) for name in ("master", "momentum", "grad")}
+    inputs |= {"weight": draw(5000).detach(), "scale": torch.tensor(0.3).to(DEVICE), "lr": torch.tensor(0.5).to(DEVICE)}
+    assert_matches(step(muon_kernel), step(muon_reference), inputs)
