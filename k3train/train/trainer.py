@@ -50,12 +50,7 @@ class Trainer:
         """Every rank sees the same outcome. A non-finite one changes nothing."""
         outcome = self.gradients(micros)
         if outcome.finite:
-            clip = min(1, self.recipe.optim.clip_norm / (outcome.grad_norm + 1e-6))
-            rates = torch.tensor([lr, clip / max(outcome.work.labels, 1)], dtype=self.engine.buckets[0].master.dtype)
-            if self.mesh.world.size == 1:
-                self.graphs.run("update", self._update, rates)
-            else:  # collectives stay out of graphs
-                self._update(rates.to(self.mesh.device))
+            self.update(outcome, lr)
         return outcome
 
     def gradients(self, micros: Sequence[MicroBatch]) -> Outcome:
@@ -71,6 +66,14 @@ class Trainer:
         peak = world.max_(torch.stack([mla.peak_logit for mla in self.mlas.values()]).max())
         loss, norm, load, peak = torch.stack([world.sum_(self.loss), norm, self._busiest_expert(), peak]).tolist()
         return Outcome(loss / max(work.labels, 1), norm / max(work.labels, 1), load, peak, work)
+
+    def update(self, outcome: Outcome, lr: float) -> None:
+        clip = min(1, self.recipe.optim.clip_norm / (outcome.grad_norm + 1e-6))
+        rates = torch.tensor([lr, clip / max(outcome.work.labels, 1)], dtype=self.engine.buckets[0].master.dtype)
+        if self.mesh.world.size == 1:
+            self.graphs.run("update", self._update, rates)
+        else:  # collectives stay out of graphs
+            self._update(rates.to(self.mesh.device))
 
     def _accumulate(self, micro: MicroBatch, columns: Tensor) -> None:
         loss = self.model(*unpack(columns, micro.row, micro.whole_rows))

@@ -1,0 +1,1 @@
+"""k3train beside its peers."""

@@ -1,0 +1,124 @@
+"""Whole models. Our side is the real training loop on real text; the peer steps on random tokens, with no loader."""
+
+import statistics
+import sysconfig
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from benchmarks.timing import Figures, Work, activation_gib, as_graph, millis, peer, print_kernels, release
+from k3train.config.load import load_recipe
+from k3train.model.packing import Packing
+from k3train.model.stack import K3
+from k3train.model.weights import initialise, install
+from k3train.ops.grads import attach_sum
+from k3train.train.loop import steps
+from k3train.train.setup import started
+
+CUDA = torch.device("cuda")
+
+
+def peer_micro_batch(shape: object) -> tuple[torch.nn.Module, Work]:
+    stock = peer()
+    with CUDA:
+        model = stock.K3(shape).bfloat16()
+        tokens = torch.randint(shape.vocab, (shape.sequences, shape.length + 1))
+    for sublayer in model.sublayers:
+        if not isinstance(sublayer, stock.Kda):
+            sublayer.compile(dynamic=False)
+    return model, lambda: model(tokens).backward()
+
+
+@dataclass
+class Step:
+    recipe: str
+    warming_gib: int
+    steps: int  # the later half are timed
+    settings: Sequence[str] = ()
+    whole_rows: bool = True
+    peer: str | None = None  # another case whose peer this one shares
+
+    def warm(self, side: str) -> None:
+        """Compile on two layers, which leaves the card's memory to others."""
+        if side == "ours":
+            self.train(1, "model.layers=2")
+        else:
+            model, micro_batch = peer_micro_batch(replace(peer().SHAPES[self.recipe], mixers="KM"))
+            micro_batch()
+            peer().optimizer_step(model)()
+
+    def measure(self, side: str, list_kernels: bool) -> Figures:
+        if side == "ours":
+            return self.train(self.steps, list_kernels=list_kernels)
+        shape = peer().SHAPES[self.recipe]
+        (model, micro_batch), wrap = peer_micro_batch(shape), as_graph if shape.graphed else lambda work: work
+        micro_batch()
+        memory = activation_gib(micro_batch)
+        micro_ms = millis(wrap(micro_batch)) * shape.step_tokens / (shape.sequences * shape.length)
+        update = peer().optimizer_step(model)
+        update()
+        return {"ms": micro_ms + millis(wrap(update)), "activation GiB": memory}
+
+    def train(self, count: int, *settings: str, list_kernels: bool = False) -> Figures:
+        with tempfile.TemporaryDirectory() as folder:
+            text = Path(folder, "text.txt")  # the standard library as one document, so that each row is one piece of it
+            text.write_bytes(b"".join(map(Path.read_bytes, sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))))
+            arguments = [f"recipe={self.recipe}", f"run.dir={folder}/run", *self.settings, *settings]
+            arguments += [f"data.path={text}", f"data.cache={folder}"] if self.whole_rows else []
+            with started(load_recipe(arguments)) as run:
+                rows = list(islice(steps(run), count))[count // 2 :]
+                trainer, micros = run.trainer, run.batch(count)
+                if list_kernels:
+                    print_kernels(f"{self.recipe}, one micro-batch", lambda: trainer.gradients(micros[:1]))
+                    outcome = trainer.gradients(micros[:1])
+                    print_kernels(f"{self.recipe}, the update", lambda: trainer.update(outcome, lr=0), 12)
+                trainer.graphs.clear()
+                memory = activation_gib(lambda: trainer.gradients(micros[:1]))
+        rate, mfu = (statistics.median(row[name] for row in rows) for name in ("tokens_per_s", "mfu"))
+        batch = run.curriculum.stages[0].batch
+        return {"ms": 1e3 * batch / rate, "activation GiB": memory, "thousand tokens/s": rate / 1e3, "MFU": mfu}
+
+
+@dataclass
+class Slice:
+    """Four layers at the released widths, forward and backward only: their optimiser state would not fit."""
+
+    warming_gib: int = 26
+    peer: str | None = None
+
+    def micro_batch(self, side: str, layers: int) -> Work:
+        if side == "peer":
+            return peer_micro_batch(replace(peer().SHAPES["k3_slice"], mixers="KKKM"[-layers:]))[1]
+        shape = [f"model.layers={layers}", "model.experts=28", "model.block=2", "model.dense_layers=0"]
+        model, weights = K3(load_recipe(["recipe=k3_2p8t", "model.vocab=8192", *shape]).model), {}
+        for name, declared in model.declared.items():
+            initialise(master := torch.empty(declared.shape, device=CUDA), 0, name, declared.init, 0.02, seed=0)
+            weights[name] = master if declared.role.wide else master.bfloat16()
+        install(model, weights, CUDA, torch.float32)
+        for parameter in model.parameters():
+            attach_sum(parameter, torch.zeros_like(parameter, dtype=torch.float32))
+        tokens = torch.randint(8192, (8193,), dtype=torch.int32, device=CUDA)
+        return lambda: model(tokens[:-1], tokens[1:], Packing.of_rows(1, 8192, CUDA)).backward()
+
+    def warm(self, side: str) -> None:
+        self.micro_batch(side, 2)()
+
+    def measure(self, side: str, list_kernels: bool) -> Figures:
+        work = self.micro_batch(side, 4)
+        work()
+        release()
+        if list_kernels and side == "ours":
+            print_kernels("k3_slice", work, 20)
+        return {"ms": millis(work), "activation GiB": activation_gib(work)}
+
+
+STEPS = {
+    "step k3_1b": Step("k3_1b", 16, steps=8),
+    "step k3_1b, packed documents": Step("k3_1b", 10, steps=8, whole_rows=False, peer="step k3_1b"),
+    "step k3_proxy": Step("k3_proxy", 3, steps=100),
+    "step k3_slice": Slice(),
+}
