@@ -32,14 +32,20 @@ def attention(
     shared_key: Tensor | None = None,  # [K, Ds]
 ) -> tuple[Tensor, Tensor]:  # [Q, H, Dv], [H, Q]
     """The output, and the logits' log-sum-exp, which has no gradient. An empty range gives 0 and -inf."""
-    if shared_key is not None:
-        k = torch.cat([k, shared_key[:, None].expand(-1, k.shape[1], -1)], -1)
+    k = whole_keys(k, shared_key)
     query_cuts, key_cuts = _independent_parts(ranges)
     qs, ks, vs = _cut(q, query_cuts), _cut(k, key_cuts), _cut(v, key_cuts)
     bounds = torch.stack([ranges.first, ranges.last]).tensor_split(query_cuts, 1)
     parts = zip(qs, ks, vs, bounds, [0, *key_cuts], strict=True)
     outs, lses = zip(*(_attend(q, k, v, *(bound - start)) for q, k, v, bound, start in parts), strict=True)
     return torch.cat([out.transpose(0, 1) for out in outs]).to(q.dtype), torch.cat(lses, 1).detach()
+
+
+def whole_keys(k: Tensor, shared_key: Tensor | None) -> Tensor:
+    """[K, H, Dk + Ds]"""
+    if shared_key is None:
+        return k
+    return torch.cat([k, shared_key.flatten(1)[:, None].expand(-1, k.shape[1], -1)], -1)
 
 
 def _independent_parts(ranges: KeyRanges) -> tuple[list[int], list[int]]:
