@@ -1,0 +1,51 @@
+"""The routed experts on Triton kernels: group the pairs, multiply each group by its expert, sum over each token.
+
+Backward keeps only the latents, the routing and the pre-activations. With `a` a pair's SiTU output, `p` its weight and
+`δ` its token's gradient, it needs no expert's output: t = w2ᵀδ, ∂p = t·a, ∂a = p t, ∂w2 += δ (p a)ᵀ.
+
+Shapes: T tokens, K experts a token, E experts, L latent width, W an expert's hidden width.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from k3train.ops.experts.groups import Groups, group_pairs, sum_rows
+from k3train.ops.experts.products import activate, activate_backward, multiply
+from k3train.ops.experts.weight_grads import add_outer_products
+from k3train.ops.grads import grad_sum
+
+
+def experts(
+    x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor, caps: tuple[float, float]
+) -> Tensor:
+    _, latent, width = down.shape
+    if latent % 8 or width % 8:
+        raise ValueError(f"The experts' kernels take widths that are multiples of 8, not {latent} and {width}.")
+    return _Experts.apply(*(tensor.contiguous() for tensor in (x, weights, chosen, gate_up, down)), caps)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor, caps: tuple[float, float]
+    ) -> Tensor:
+        groups = group_pairs(chosen, weights, len(down))
+        both, hidden = activate(x, gate_up, groups, caps)
+        ctx.save_for_backward(x, both, *groups)
+        ctx.matrices, ctx.caps = (gate_up, down), caps
+        return sum_rows(multiply(hidden, down.mT, groups), groups.row_of_pair, weights)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x, both, *routing), (gate_up, down) = ctx.saved_tensors, ctx.matrices
+        groups, d_out = Groups(*routing), d_out.contiguous()
+        (gate_up_sum, d_gate_up), (down_sum, d_down) = grad_sum(gate_up), grad_sum(down)
+        d_both, weighted_hidden, d_weight_of_row = activate_backward(d_out, down, both, groups, ctx.caps)
+        d_weights = sum_rows(d_weight_of_row[:, None], groups.row_of_pair.view(-1, 1)).view_as(groups.row_of_pair)
+        add_outer_products(down_sum, d_out, weighted_hidden, groups)
+        del weighted_hidden  # the rows of d_x can take its memory
+        add_outer_products(gate_up_sum.mT, x, d_both, groups)
+        d_x = sum_rows(multiply(d_both, gate_up, groups), groups.row_of_pair)
+        return d_x, d_weights, None, d_gate_up, d_down, None

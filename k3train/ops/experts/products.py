@@ -1,0 +1,204 @@
+"""Multiplies each tile of grouped rows by its expert's matrix, with the gather and SiTU folded in.
+
+Shapes: T tokens, E experts, R grouped rows, L latent width, W an expert's hidden width. A product sums over D and has
+N columns.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3train.ops.card import card
+from k3train.ops.experts.access import Blocks, gather, in_blocks, load_block, store_block
+from k3train.ops.experts.groups import Groups
+from k3train.ops.experts.tiles import TILE, Tiling, block_at, tiling_for
+from k3train.ops.gates.situ import situ
+
+STREAM = [16, 5]  # elements a thread, and pipeline stages, in the backward pass's elementwise loop
+
+
+def activate(
+    x: Tensor,  # [T, L]
+    gate_up: Tensor,  # [E, 2W, L]
+    groups: Groups,
+    caps: tuple[float, float],
+) -> tuple[Tensor, Tensor]:  # the pre-activations [R, 2W] and their SiTU [R, W]
+    latent, width = x.shape[1], gate_up.shape[1] // 2
+    tiling = tiling_for("activate", x.device, width, latent)
+    both, hidden = x.new_empty(groups.rows, 2 * width), x.new_empty(groups.rows, width)
+    matrices = in_blocks(gate_up.view(-1, width, latent), 2, tiling.columns, tiling.step)
+    outputs = (in_blocks(out, TILE.value, tiling.columns) for out in (*both.chunk(2, 1), hidden))
+    _launch(_activate, tiling, groups, latent, width, x, groups.token_of_row, matrices, *outputs, caps)
+    return both, hidden
+
+
+def multiply(
+    rows: Tensor,  # [R, D]
+    matrices: Tensor,  # [E, D, N], which may be a transposed view
+    groups: Groups,
+) -> Tensor:  # [R, N]
+    _, depth, width = matrices.shape
+    tiling = tiling_for("multiply", rows.device, width, depth)
+    out = rows.new_empty(groups.rows, width)
+    if transposed := matrices.stride(1) == 1:
+        right = in_blocks(matrices.mT, 1, tiling.columns, tiling.step)
+    else:
+        right = in_blocks(matrices, 1, tiling.step, tiling.columns)
+    left, stored = in_blocks(rows, TILE.value, tiling.step), in_blocks(out, TILE.value, max(64, tiling.columns // 2))
+    _launch(_multiply, tiling, groups, depth, width, left, right, stored, transposed)
+    return out
+
+
+def activate_backward(
+    d_out: Tensor,  # [T, L]
+    down: Tensor,  # [E, L, W]
+    both: Tensor,  # [R, 2W]
+    groups: Groups,
+    caps: tuple[float, float],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradient of `both`, SiTU's output times each row's weight [R, W], and that weight's gradient [R]."""
+    _, latent, width = down.shape
+    tiling = tiling_for("activate_backward", both.device, width, latent)
+    d_both, hidden = torch.empty_like(both), both.new_empty(groups.rows, width)
+    d_weight = groups.weight_of_row.new_empty(triton.cdiv(width, tiling.columns), groups.rows)
+    inputs = d_out, groups.token_of_row, groups.weight_of_row, in_blocks(down, 1, tiling.step, tiling.columns), both
+    outputs, stream = (d_both, hidden, d_weight), (STREAM[0] * 32 * tiling.warps // tiling.columns, STREAM[1])
+    _launch(_activate_backward, tiling, groups, latent, width, *inputs, *outputs, groups.rows, caps, *stream)
+    return d_both, hidden, d_weight.sum(0)
+
+
+def _launch(kernel: Any, tiling: Tiling, groups: Groups, depth: int, width: int, *arguments: Any) -> None:
+    across = triton.cdiv(width, tiling.columns)
+    programs = tiling.resident * card(groups.edges.device).processors or len(groups.expert_of_tile) * across
+    sizes = depth, width, tiling.step, tiling.columns, across, tiling.resident > 0
+    kernel[(programs,)](*arguments, groups.expert_of_tile, groups.edges[-1:], *sizes, **tiling.options)
+
+
+@triton.jit
+def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and right columns. A thread holds its share of both, so nothing moves."""
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit(do_not_specialize_on_alignment=["tiles_used"])
+def _activate(
+    x: tl.tensor,  # [T, D]
+    token_of_row: tl.tensor,
+    gate_up: "Blocks",  # [2E, N, D]
+    gates: "Blocks",  # [R, N]
+    ups: "Blocks",  # [R, N]
+    hidden: "Blocks",  # [R, N]
+    CAPS: tl.constexpr,
+    expert_of_tile: tl.tensor,
+    tiles_used: tl.tensor,
+    D: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    ACROSS: tl.constexpr,
+    RESIDENT: tl.constexpr,
+) -> None:
+    tiles = tl.load(tiles_used)
+    for block in tl.range(tl.program_id(0), tiles * ACROSS, tl.num_programs(0), flatten=RESIDENT):
+        tile, strip = block_at(block, tiles, ACROSS)
+        row, column, expert = tile * TILE, strip * BLOCK_N, tl.load(expert_of_tile + tile)
+        token = tl.load(token_of_row + row + tl.arange(0, TILE))
+        total = tl.zeros([TILE, 2 * BLOCK_N], tl.float32)
+        for start in range(0, D, BLOCK_D):
+            matrix = load_block(gate_up, [2 * expert, column, start]).reshape(2 * BLOCK_N, BLOCK_D)
+            total = tl.dot(gather(x, token, start, D, BLOCK_D), matrix.T, total)
+        gate, up = _halves(total)
+        store_block(gates, [row, column], gate)
+        store_block(ups, [row, column], up)
+        store_block(hidden, [row, column], situ(gate, up, CAPS)[0])
+
+
+@triton.jit(do_not_specialize_on_alignment=["tiles_used"])
+def _multiply(
+    rows: "Blocks",  # [R, D]
+    matrices: "Blocks",  # [E, D, N], or [E, N, D] if TRANSPOSED
+    out: "Blocks",  # [R, N]
+    TRANSPOSED: tl.constexpr,
+    expert_of_tile: tl.tensor,
+    tiles_used: tl.tensor,
+    D: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    ACROSS: tl.constexpr,
+    RESIDENT: tl.constexpr,
+) -> None:
+    tiles = tl.load(tiles_used)
+    for block in tl.range(tl.program_id(0), tiles * ACROSS, tl.num_programs(0), flatten=RESIDENT):
+        tile, strip = block_at(block, tiles, ACROSS)
+        row, column, expert = tile * TILE, strip * BLOCK_N, tl.load(expert_of_tile + tile)
+        total = tl.zeros([TILE, BLOCK_N], tl.float32)
+        for start in range(0, D, BLOCK_D):
+            if TRANSPOSED:
+                matrix = load_block(matrices, [expert, column, start]).reshape(BLOCK_N, BLOCK_D).T
+            else:
+                matrix = load_block(matrices, [expert, start, column]).reshape(BLOCK_D, BLOCK_N)
+            total = tl.dot(load_block(rows, [row, start]), matrix, total)
+        if out.block_shape[1] == BLOCK_N:
+            store_block(out, [row, column], total)
+        else:  # staging half at a time leaves shared memory for one more stage of operands
+            left, right = _halves(total)
+            store_block(out, [row, column], left)
+            store_block(out, [row, column + BLOCK_N // 2], right)
+
+
+@triton.jit(do_not_specialize_on_alignment=["tiles_used"])
+def _activate_backward(
+    d_out: tl.tensor,  # [T, D]
+    token_of_row: tl.tensor,
+    weight_of_row: tl.tensor,
+    down: "Blocks",  # [E, D, N]
+    both: tl.tensor,  # [R, 2N]
+    d_both: tl.tensor,  # [R, 2N]
+    hidden: tl.tensor,  # [R, N]
+    d_weight: tl.tensor,  # [ACROSS, R]: each strip of columns has its own part of the sum
+    all_rows: tl.tensor,
+    CAPS: tl.constexpr,
+    SLICE: tl.constexpr,
+    STAGES: tl.constexpr,
+    expert_of_tile: tl.tensor,
+    tiles_used: tl.tensor,
+    D: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    ACROSS: tl.constexpr,
+    RESIDENT: tl.constexpr,
+) -> None:
+    tl.static_assert(not RESIDENT)
+    tiles = tl.load(tiles_used)
+    if tl.program_id(0) >= tiles * ACROSS:
+        return
+    tile, strip = block_at(tl.program_id(0), tiles, ACROSS)
+    top, expert = tile.to(tl.int64) * TILE, tl.load(expert_of_tile + tile)
+    token = tl.load(token_of_row + top + tl.arange(0, TILE))
+    total = tl.zeros([TILE, BLOCK_N], tl.float32)
+    for start in range(0, D, BLOCK_D):
+        matrix = load_block(down, [expert, start, strip * BLOCK_N]).reshape(BLOCK_D, BLOCK_N)
+        total = tl.dot(gather(d_out, token, start, D, BLOCK_D), matrix, total)
+
+    # The rest is bound by memory. Parking the product in `hidden`, where it stays in L2, frees the registers and lets a
+    # pipelined loop stream through the block.
+    column = strip * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    inside = (column < N) | (N % BLOCK_N == 0)
+    tl.store(hidden + (top + tl.arange(0, TILE)[:, None]) * N + column, total, inside)
+    tl.debug_barrier()
+    for first in tl.range(0, TILE, SLICE, num_stages=STAGES):
+        row = top + first + tl.arange(0, SLICE)[:, None]
+        weight = tl.load(weight_of_row + row)
+        d_weighted = tl.load(hidden + row * N + column, inside, 0.0).to(tl.float32)
+        gate = tl.load(both + row * 2 * N + column, inside, 0.0).to(tl.float32)
+        up = tl.load(both + row * 2 * N + N + column, inside, 0.0).to(tl.float32)
+        value, by_gate, by_up = situ(gate, up, CAPS)
+        tl.store(hidden + row * N + column, weight * value, inside)
+        tl.store(d_both + row * 2 * N + column, weight * d_weighted * by_gate, inside)
+        tl.store(d_both + row * 2 * N + N + column, weight * d_weighted * by_up, inside)
+        tl.store(d_weight + strip.to(tl.int64) * all_rows + row, tl.sum(d_weighted * value, 1)[:, None])

@@ -1,0 +1,87 @@
+"""Adds the gradients of the experts' matrices into their fp32 sums.
+
+A program sums one block of one expert's matrix over a run of that expert's tiles. Runs are cut at about twice the mean
+group, so a crowded expert is spread over the card. Only such an expert's sum depends on the order of the programs.
+
+Shapes: T tokens, E experts, R grouped rows, L latent width, N the rows' width.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from k3train.ops.card import card
+from k3train.ops.experts.access import Blocks, gather, in_blocks, load_block
+from k3train.ops.experts.groups import Groups
+from k3train.ops.experts.tiles import TILE, block_at, tiling_for
+
+SHORTEST_CUT = 8  # tiles; a shorter run would spend its time adding its block to memory
+
+
+def add_outer_products(
+    total: Tensor,  # [E, L, N] fp32, which may be a transposed view
+    x: Tensor,  # [T, L]
+    rows: Tensor,  # [R, N], zero where the groups are padded
+    groups: Groups,
+) -> None:
+    """For each row, add the outer product of its token's `x` and the row to its expert's `total`."""
+    experts, latent, width = total.shape
+    tiling, tiles = tiling_for("outer", x.device, width), len(groups.expert_of_tile)
+    down, across = triton.cdiv(latent, TILE.value), triton.cdiv(width, tiling.columns)
+    runs = max(experts, card(x.device).processors // (down * across))  # few small experts would not fill the card uncut
+    span = max(SHORTEST_CUT, 2 * triton.cdiv(tiles, runs))
+    windows = triton.cdiv(tiles, span)
+    operands = x, in_blocks(rows, tiling.step, tiling.columns), groups.token_of_row, groups.expert_of_tile, groups.edges
+    sizes = *total.shape, *total.stride()[1:], tiling.step, tiling.columns, down, across
+    _outer[((experts + windows) * down * across,)](total, *operands, span, *sizes, **tiling.options)
+
+
+@triton.jit
+def _find_run(
+    run: tl.tensor, expert_of_tile: tl.tensor, edges: tl.tensor, span: tl.tensor, E: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A run's expert, and its range of tiles, which may be empty.
+
+    Run e is expert e's first. The later runs of all experts need no table: each window of `span` tiles
+    holds the start of at most one, and it belongs to the expert of the window's first tile.
+    """
+    expert, earlier, exists, window = run, 0, run < E, (run - E) * span
+    if run >= E and window < tl.load(edges + E):
+        expert = tl.load(expert_of_tile + window)
+        earlier = tl.cdiv(window - tl.load(edges + expert), span)
+        exists = earlier > 0
+    first = tl.load(edges + expert, exists, 0) + earlier * span
+    return expert, first, tl.minimum(first + span, tl.load(edges + expert + 1, exists, 0))
+
+
+@triton.jit(do_not_specialize=["span"])
+def _outer(
+    out: tl.tensor,  # [E, L, N]
+    x: tl.tensor,  # [T, L]
+    rows: "Blocks",  # [R, N]
+    token_of_row: tl.tensor,
+    expert_of_tile: tl.tensor,
+    edges: tl.tensor,
+    span: tl.tensor,
+    E: tl.constexpr,
+    L: tl.constexpr,
+    N: tl.constexpr,
+    L_STRIDE: tl.constexpr,
+    N_STRIDE: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> None:
+    expert, first, end = _find_run(tl.program_id(0) // (DOWN * ACROSS), expert_of_tile, edges, span, E)
+    if first >= end:
+        return
+    down, across = block_at(tl.program_id(0) % (DOWN * ACROSS), DOWN, ACROSS)
+    total = tl.zeros([TILE, BLOCK_N], tl.float32)
+    for row in range(first * TILE, end * TILE, BLOCK_R):
+        token = tl.load(token_of_row + row + tl.arange(0, BLOCK_R))
+        left = gather(x, token, down * TILE, L, TILE.value)
+        total = tl.dot(left.T, load_block(rows, [row, across * BLOCK_N]), total)
+    i, j = down * TILE + tl.arange(0, TILE)[:, None], across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    out += expert.to(tl.int64) * L * N
+    tl.atomic_add(out + i * L_STRIDE + j * N_STRIDE, total, (i < L) & (j < N), sem="relaxed")
