@@ -6,5 +6,17 @@ from k3train.data.curriculum import Curriculum
 from k3train.data.held_out import held_out_batch, held_out_rows
 from k3train.data.loader import Loader
 from k3train.data.store import TokenStore
+from k3train.data.supplies import Supply, shortages, supply
 
-__all__ = ["Batch", "Curriculum", "Loader", "TokenStore", "held_out_batch", "held_out_rows", "prepare_store"]
+__all__ = [
+    "Batch",
+    "Curriculum",
+    "Loader",
+    "Supply",
+    "TokenStore",
+    "held_out_batch",
+    "held_out_rows",
+    "prepare_store",
+    "shortages",
+    "supply",
+]

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from k3train.errors import UserError
+from k3train.errors import UserError, require, require_choice
+
+FILTERS = ("binary", "encoded", "log", "looping", "low_quality", "truncated")
+TASKS = ("needles", "chains", "sums", "reorder")
+SHORTEST_TASK = 128
 
 
 @dataclass
@@ -10,29 +14,81 @@ class DataConfig:
     """Where the text comes from, and how it becomes a token store."""
 
     path: str | None = None
-    """A file, folder or glob of raw documents, or a prepared store. Unset: the Python source on this machine."""
+    """A file, folder, glob or URI of raw documents, or a prepared store. Unset: the Python source on this machine."""
     tokenizer: str = "bytes"
-    """How text becomes tokens."""
+    """`bytes`; `bpe:SIZE` to train one; or a tokenizer.json or K3's tiktoken.model, by path, folder or hub name."""
+    end_of_text: int | None = None
+    """The id that separates documents. Unset: the tokeniser's own."""
     cache: str | None = None
     """The folder for prepared stores. Unset: `k3train` in the user's cache directory."""
+
     held_out_tokens: int = 1 << 22
     """The most tokens that are kept out of training, for evaluation. Never more than 2% of the corpus."""
+    held_out_path: str | None = None
+    """Documents to hold out instead. Training documents that copy or contain them are dropped."""
+
+    format: str = "auto"
+    """`auto` goes by file name. Or `jsonl`, `text` (a document per file), `repositories` (one per sub-folder)."""
     text_column: str = "text"
     """The column or JSON key that holds a document's text."""
     id_column: str = "id"
     """The column that names a document. Where it is absent, the name is the file and line."""
     source_column: str = "source"
-    """The column that names a document's source, for mixtures. Where it is absent, the source is the sub-folder."""
-    encoding: str = "utf-8-sig"
-    """The encoding of text and JSONL files. The default reads UTF-8 with or without a byte-order mark."""
+    """The column that names a document's source, for mixtures. Where it is absent, the sub-folder or file does."""
+    encoding: str | None = None
+    """The encoding of text and JSONL files. Unset: UTF-8, or what a byte-order mark says."""
+    token_dtype: str | None = None
+    """`uint16` or `uint32`, for .npy token files with no header. Unset: the smaller that holds the vocabulary."""
+
+    filters: list[str] = field(default_factory=lambda: list(FILTERS))
+    """The kinds of junk to drop or cut out. `[]` keeps everything."""
+    scorer: str | None = None
+    """Your own filter, as `module:function`. It takes a list of texts and returns a score for each."""
+    min_score: float = 0.5
+    """Documents that `scorer` puts below this are dropped."""
+    max_removed: float = 0.5
+    """Preparation stops if filters remove more than this share of a source's bytes, or more of a file is unreadable."""
+    deduplicate: bool = True
+    """Whether to drop exact and near copies of earlier documents."""
+    similarity: float = 0.75
+    """The Jaccard similarity from which two documents are near copies. 1 drops exact copies only."""
+
+    workers: int | None = None
+    """Local processes that prepare the store. Unset: one per core, and fewer for a small corpus."""
+    ray: str | None = None
+    """The address of a Ray cluster to prepare on instead. Its machines must see the same input and output paths."""
 
     def __post_init__(self) -> None:
-        if self.held_out_tokens < 0:
-            raise UserError(f"held_out_tokens is {self.held_out_tokens}. Use 0 or more.")
+        require(self.held_out_tokens >= 0, f"held_out_tokens={self.held_out_tokens} is too small: use 0 or more.")
+        require(self.workers is None or self.workers > 0, f"workers={self.workers} is too small: use 1 or more.")
+        require(0 <= self.max_removed <= 1, f"max_removed={self.max_removed} is not a share: use 0 to 1.")
+        require(0.7 <= self.similarity <= 1, f"similarity={self.similarity} is out of range: use 0.7 to 1.")
+        require(self.path != "", "The data path is empty: give a file or a folder of documents.")
+        require_choice("format", self.format, "auto", "jsonl", "text", "repositories")
+        require_choice("token_dtype", self.token_dtype or "uint16", "uint16", "uint32")
+        for name in self.filters:
+            require_choice("filters", name, *FILTERS)
         try:
-            "".encode(self.encoding)
+            "".encode(self.encoding or "utf-8")
         except LookupError:
-            raise UserError(f"encoding={self.encoding} is unknown. Use a name such as utf-16 or cp1252.") from None
+            raise UserError(f"encoding={self.encoding} is not known: use a name such as cp1252.") from None
+
+
+@dataclass
+class PrepareConfig(DataConfig):
+    """The settings of launch/prepare.py."""
+
+    input: str | None = None
+    """Another name for `path`."""
+    output: str = "???"
+    """The folder for the store."""
+    overwrite: bool = False
+    """Whether to replace a store in `output` that was made from other input or settings."""
+
+    def __post_init__(self) -> None:
+        self.path = self.path if self.input is None else self.input
+        require(self.path is not None, "input has no value: add input= with a file, folder, glob or URI of documents.")
+        super().__post_init__()
 
 
 @dataclass
@@ -67,11 +123,22 @@ class Stage:
     """What the stage reads. Empty: every document, in proportion to its tokens."""
     upsample: float = 1.0
     """How many times more often the stage reads documents that would not fit the stage before it."""
+    synthetic: float = 0.0
+    """The share of rows that are synthetic long-range tasks. The mixture fills the rest."""
+    tasks: list[str] = field(default_factory=lambda: list(TASKS))
+    """The kinds of synthetic task, taken in turn."""
 
     def __post_init__(self) -> None:
         for name in ("length", "tokens", "batch", "upsample"):
             if not 0 < getattr(self, name) < float("inf"):
                 raise UserError(f"A stage's {name} is {getattr(self, name)}. Use a positive number.")
+        require(0 <= self.synthetic <= 1, f"A stage's synthetic={self.synthetic} is not a share: use 0 to 1.")
+        require(
+            not self.synthetic or self.length >= SHORTEST_TASK,
+            f"Synthetic tasks do not fit a stage of length {self.length}: use {SHORTEST_TASK} or more, or synthetic=0.",
+        )
+        for task in self.tasks or [""]:
+            require_choice("tasks", task, *TASKS)
         if self.batch % self.length:
             raise UserError(
                 f"A stage's batch ({self.batch} tokens) is not a multiple of its length ({self.length}). "

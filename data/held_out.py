@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from k3train.data.arrays import bounds
+from k3train.data.arrays import bounds, owners
 from k3train.data.batch import Batch, Row, collate
 from k3train.data.packing import Packing, pack
 from k3train.data.store import TokenStore
@@ -23,7 +23,7 @@ def held_out_batch(store: TokenStore, length: int, tokens: int, rows: Sequence[i
     """These rows of the held-out text. A row past `held_out_rows` is all padding."""
     packing, count = _packed(store, length, tokens), held_out_rows(store, length, tokens)
     chosen = [Row(store.tokens, *packing.row(row)) if row < count else None for row in rows]
-    return collate(chosen, length, store.token_bytes)
+    return collate(chosen, length, store.vocabulary.token_bytes)
 
 
 def _sample(store: TokenStore, tokens: int) -> tuple[np.ndarray, np.ndarray]:
@@ -38,7 +38,7 @@ def _sample(store: TokenStore, tokens: int) -> tuple[np.ndarray, np.ndarray]:
     points = np.unique(np.concatenate([line, lows, highs]))
     inside = np.searchsorted(lows, points[:-1], side="right") > np.searchsorted(highs, points[:-1], side="right")
     places = points[:-1][inside]
-    document = np.searchsorted(line, places, side="right") - 1
+    document = owners(line, places)
     return starts[document] + places - line[document], np.diff(points)[inside]
 
 

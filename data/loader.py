@@ -10,19 +10,27 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from k3train.data.batch import Batch, Row, collate
+from k3train.data.config import Stage
 from k3train.data.curriculum import Curriculum
 from k3train.data.mixture import pool_shares
 from k3train.data.packing import Packing, pack
 from k3train.data.pools import Pool, make_pools
 from k3train.data.store import TokenStore
+from k3train.data.synthetic import Tasks
 
 SLACK = 0.003
 """The share of a block left free, since later blocks may pack a little worse than the one that was tried."""
+SYNTHETIC_STREAM = 1
 
 
 def block_rows(length: int) -> int:
     """Enough rows to mix many documents and to pack tightly, and few enough to pack in a moment."""
     return min(max((1 << 25) // length, 512), 1 << 15)
+
+
+def synthetic_rows(stage: Stage, rows: int) -> int:
+    """How many of a stage's first `rows` rows are synthetic. They are spaced evenly."""
+    return rows * round(stage.synthetic * 10**9) // 10**9
 
 
 class StageRows:
@@ -122,15 +130,25 @@ class Loader:
         stage = self.curriculum.stages[index]
         before = (step - 1 - self.curriculum.steps_before[index]) * stage.rows
         chosen = [self._row(index, before + row) if row < stage.rows else None for row in rows]
-        return collate(chosen, stage.length, self.store.token_bytes)
+        return collate(chosen, stage.length, self.store.vocabulary.token_bytes)
 
     def _row(self, index: int, row: int) -> Row:
-        return Row(self.store.tokens, *self._stage_rows(index).row(row))
+        stage = self.curriculum.stages[index]
+        made_up = synthetic_rows(stage, row)
+        if synthetic_rows(stage, row + 1) == made_up:
+            return Row(self.store.tokens, *self._stage_rows(index).row(row - made_up))
+        rng = np.random.default_rng([self.seed, index, row, SYNTHETIC_STREAM])
+        sample = self._tasks.sample(stage.tasks[made_up % len(stage.tasks)], stage.length, rng)
+        return Row(sample.tokens, np.array([0]), np.array([stage.length]))
+
+    @cached_property
+    def _tasks(self) -> Tasks:
+        return Tasks(self.store)
 
     def _stage_rows(self, index: int) -> StageRows:
         for i in range(len(self._stages), index + 1):
             stage = self.curriculum.stages[i]
             start = self._stages[-1].end if i else np.zeros(len(self.pools), np.int64)
-            rows = stage.steps * stage.rows
+            rows = stage.steps * stage.rows - synthetic_rows(stage, stage.steps * stage.rows)
             self._stages.append(StageRows(self.pools, self.shares[i], start, rows, stage.length, [self.seed, i]))
         return self._stages[index]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from k3train.data.arrays import bounds, chop
+from k3train.data.arrays import bounds, chop, owners
 
 
 class Packing(NamedTuple):
@@ -37,7 +37,7 @@ def pack(
     cuts, cut_rows, overflow = _best_fit(line[bundles], whole[run[order[bundles[:-1]]]], rows, length)
 
     # A cut inside a piece makes two pieces of it.
-    piece = np.searchsorted(line, cuts, side="right") - 1
+    piece = owners(line, cuts)
     inside = cuts != line[piece]
     starts = np.insert(starts, piece[inside] + 1, (starts[piece] + cuts - line[piece])[inside])
     line = np.insert(line, piece[inside] + 1, cuts[inside])

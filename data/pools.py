@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from k3train.data.arrays import bounds, chop
+from k3train.data.arrays import bounds, chop, owners
 from k3train.data.curriculum import Curriculum
 from k3train.data.store import TokenStore
 
@@ -41,9 +41,9 @@ class Pool:
         """The nearest place where a span, or one of its pieces of `length`, starts."""
         epoch, within = divmod(place, self.tokens)
         order, edges = self._epoch(epoch)
-        group = edges.searchsorted(within, side="right") - 1
+        group = owners(edges, within)
         spans = edges[group] + bounds(self._sizes[order[group]])
-        span = spans.searchsorted(within, side="right") - 1
+        span = owners(spans, within)
         before = within - (within - spans[span]) % length
         after = min(before + length, spans[span + 1])
         return place - within + int(before if within - before < after - within else after)
@@ -54,7 +54,7 @@ class Pool:
         for epoch in range(start // self.tokens, -(-stop // self.tokens)):
             order, edges = self._epoch(epoch)
             low, high = max(start - epoch * self.tokens, 0), stop - epoch * self.tokens
-            first = edges.searchsorted(low, side="right") - 1
+            first = owners(edges, low)
             groups = order[first : edges.searchsorted(high)]
             places = edges[first] + bounds(self._sizes[groups].ravel())
             clipped = places.clip(low, high)

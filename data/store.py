@@ -8,13 +8,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from k3train.data.vocabulary import Vocabulary
 from k3train.errors import UserError
 
 VERSION = 1
-MANIFEST, TOKENS, INDEX, TOKEN_BYTES = "store.json", "tokens.bin", "index.arrow", "token_bytes.npy"
-INDEX_SCHEMA = pa.schema(
-    {"id": pa.large_string(), "source": pa.int32(), "start": pa.int64(), "size": pa.int64(), "held_out": pa.bool_()}
-)
+MANIFEST, TOKENS, INDEX, VOCABULARY = "store.json", "tokens.bin", "index.arrow", "vocabulary.arrow"
+INDEX_SCHEMA = pa.schema({"id": pa.large_string(), "source": pa.int32(), "start": pa.int64(), "size": pa.int64()})
 
 Split = Literal["train", "held_out"]
 
@@ -31,6 +30,15 @@ def is_store(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
+def read_table(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+
+
+def write_table(path: Path, table: pa.Table) -> None:
+    with pa.ipc.new_file(str(path), table.schema) as writer:
+        writer.write(table)
+
+
 class TokenStore:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder)
@@ -40,26 +48,31 @@ class TokenStore:
             raise UserError(f"Cannot open the token store {folder}: {error}. Delete it and prepare it again.") from None
 
     def _open(self) -> None:
-        manifest = json.loads((self.folder / MANIFEST).read_text(encoding="utf-8"))
+        self.manifest = manifest = json.loads((self.folder / MANIFEST).read_text(encoding="utf-8"))
         if manifest["version"] != VERSION:
             raise ValueError(f"its format is version {manifest['version']}, and this k3train reads version {VERSION}")
         for name, size in manifest["file_sizes"].items():
             if (found := (self.folder / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes instead of {size}")
         self.fingerprint: str = manifest["fingerprint"]
-        self.vocab_size: int = manifest["vocab_size"]
         self.end_of_text: int = manifest["end_of_text"]
         self.sources: list[str] = manifest["sources"]
         # These count positions: a document's text and its end-of-text token.
         self.train_tokens: int = manifest["train_tokens"]
         self.held_out_tokens: int = manifest["held_out_tokens"]
         self.tokens = np.asarray(np.memmap(self.folder / TOKENS, manifest["dtype"], mode="r"))
-        self.token_bytes: np.ndarray = np.load(self.folder / TOKEN_BYTES)
-        self.index: pa.Table = pa.ipc.open_file(pa.memory_map(str(self.folder / INDEX))).read_all()
+        self.index = read_table(self.folder / INDEX)
+        self.vocabulary = Vocabulary(read_table(self.folder / VOCABULARY)["bytes"].combine_chunks(), self.end_of_text)
+        self.vocab_size = self.vocabulary.size
 
     def split(self, split: Split) -> Documents:
-        chosen = self.index["held_out"].to_numpy() == (split == "held_out")
-        return Documents(*(self.index[name].to_numpy()[chosen] for name in ("start", "size", "source")))
+        count = self.manifest["train_documents"]
+        rows = self.index[:count] if split == "train" else self.index[count:]
+        return Documents(*(rows[name].to_numpy() for name in ("start", "size", "source")))
+
+    def split_tokens(self, split: Split) -> np.ndarray:
+        """The split's documents, end to end."""
+        return self.tokens[: self.train_tokens] if split == "train" else self.tokens[self.train_tokens : -1]
 
     def documents(self, split: Split) -> Iterator[np.ndarray]:
         """The tokens of each document's text, without end-of-text."""

@@ -1,55 +1,148 @@
-"""Builds a token store from input files."""
+"""The pipeline from input files to a token store. Stopped at any moment, it resumes and gives the same bytes."""
 
+import fcntl
 import hashlib
 import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
-
-import numpy as np
-import pyarrow as pa
+from typing import NamedTuple
 
 from k3train.data import store
-from k3train.data.arrays import bounds
 from k3train.data.config import DataConfig
-from k3train.data.prepare.inputs import File
+from k3train.data.prepare import page, tokenizer
+from k3train.data.prepare.assemble import assemble
+from k3train.data.prepare.catalog import Catalog
+from k3train.data.prepare.dedup import deduplicate
+from k3train.data.prepare.filters import load_scorer
+from k3train.data.prepare.imported import TOKEN_FORMATS
+from k3train.data.prepare.inputs import LOCK, Input, find_input, installed_python
+from k3train.data.prepare.parts import Part, divide
 from k3train.data.prepare.readers import read
-from k3train.data.prepare.split import choose_held_out
-from k3train.errors import UserError
+from k3train.data.prepare.report import account
+from k3train.data.prepare.shard import Shard, write_shard
+from k3train.data.prepare.split import hold_out
+from k3train.data.prepare.workers import start_workers
+from k3train.errors import UserError, require
+
+REVISION = 1
+"""Raised whenever the same input and settings would give another store, so that old caches are not reused."""
+NOT_CONTENT = ("path", "held_out_path", "cache", "workers", "ray")
+BPE_SAMPLE, BPE_PARTS = 64 << 20, 16
 
 
-def build(files: list[File], config: DataConfig, folder: Path) -> None:
+class Job(NamedTuple):
+    config: DataConfig
+    input: Input | int
+    """The files, or how many bytes to take of the Python source on this machine."""
+    held_out: Input | None
+    key: str
+    """Changes with the settings and with any input file's path, size or time."""
+
+
+def plan(config: DataConfig, built_in_bytes: int = 0) -> Job:
+    input = built_in_bytes if config.path is None else find_input(config.path, config.format)
+    held_out = find_input(config.held_out_path, config.format) if config.held_out_path else None
+    if config.scorer:
+        load_scorer(config.scorer)
+    settings = [getattr(config, field.name) for field in fields(DataConfig) if field.name not in NOT_CONTENT]
+    files = [found.files if isinstance(found, Input) else found for found in (input, held_out)]
+    tokenizer_files = [hashlib.sha256(file.read_bytes()).digest() for file in tokenizer.local_files(config.tokenizer)]
+    key = hashlib.sha256(repr((store.VERSION, REVISION, settings, files, tokenizer_files)).encode()).hexdigest()
+    return Job(config, input, held_out, key[:16])
+
+
+def build(job: Job, folder: Path, overwrite: bool = False) -> None:
+    """Makes `folder` the job's store, unless it is already. A second caller waits for the first."""
+    folder = folder.expanduser().absolute()
+    if store.is_store(folder) and not overwrite and store.TokenStore(folder).manifest["key"] == job.key:
+        return
+    with _locked(folder):
+        if store.is_store(folder) and not overwrite:
+            require(
+                store.TokenStore(folder).manifest["key"] == job.key,
+                f"{folder} holds a store made from other input or settings: use a new output, or overwrite=true.",
+            )
+            return
+        for name in (store.MANIFEST, store.TOKENS, store.INDEX, store.VOCABULARY):
+            (folder / name).unlink(missing_ok=True)  # a run that has the old files mapped keeps them
+        work = folder / f".work-{job.key}"
+        for stale in {*folder.glob(".work-*"), folder / "tokenizer"} - {work}:
+            shutil.rmtree(stale, ignore_errors=True)
+        work.mkdir(exist_ok=True)
+        _run(job, work, folder)
+        shutil.rmtree(work)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        is_ours = not any(folder.iterdir()) or (folder / LOCK).exists() or store.is_store(folder)
+        require(is_ours, f"{folder} is not empty and is not a token store: use a new folder.")
+        with (folder / LOCK).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+    except OSError as error:
+        raise UserError(f"Cannot write the token store {folder}: {error}. Once that is fixed, it resumes.") from None
+
+
+def _run(job: Job, work: Path, folder: Path) -> None:
+    config = job.config
+    input = installed_python(job.input) if isinstance(job.input, int) else job.input
+    given = divide(job.held_out, config) if job.held_out else []
+    parts = given + divide(input, config)
+    if isinstance(job.input, int):  # a package may have been installed since an interrupted attempt
+        shutil.rmtree(work)
+    encoder = tokenizer.Tokenizer(_tokenizer_folder(config, parts[len(given) :], work), config.end_of_text)
+    shards = [Shard(work / f"shard-{i}", encoder.vocabulary.dtype) for i in range(len(parts))]
+    with start_workers(config, sum(part.size for part in parts), len(parts)) as workers:
+        tasks = [(part, shard.folder, encoder, config) for part, shard in zip(parts, shards, strict=True)]
+        workers.run("Reading, filtering, tokenising", write_shard, [task for task in tasks if not task[1].exists()])
+        catalog = Catalog(parts, shards, len(given))
+        catalog.check_records(config)
+        catalog.check_losses(config)
+        if config.deduplicate:
+            deduplicate(catalog, encoder.vocabulary, config.similarity, workers)
+        hold_out(catalog, config.held_out_tokens, work, workers)
+    manifest = assemble(catalog, encoder.vocabulary, folder) | {"tokenizer": config.tokenizer, "key": job.key}
+    require(manifest["train_tokens"], f"All of {config.path} is in held_out_path: nothing is left to train on.")
+    report = account(catalog, encoder.vocabulary, folder)
+    (folder / "report.json").write_text(json.dumps(report, indent=2), encoding="utf-8")
+    (folder / "report.html").write_text(page.render(report), encoding="utf-8")
     if config.tokenizer != "bytes":
-        raise UserError(f"data.tokenizer={config.tokenizer} is unknown. Use bytes.")
-    documents = [document for file in files for document in read(file, config)]
-    if not documents:
-        raise UserError(f"The data path {config.path} holds no text.")
-    texts = [text.encode() for _, _, text in documents]
-    names, sources = np.unique([source for _, source, _ in documents], return_inverse=True)
-    digests = np.array([hashlib.sha256(text).digest() for text in texts])
-    held = choose_held_out(np.array([len(text) + 1 for text in texts]), sources, digests, config.held_out_tokens)
-    rows, parts = [], []
-    for (name, _, _), source, text, count in zip(documents, sources, texts, held, strict=True):
-        cut = len(text) - max(count - 1, 0)
-        for part, held_out in ((text[:cut], False), (text[cut:], True)):
-            if part:
-                rows.append({"id": name, "source": source, "size": len(part) + 1, "held_out": held_out})
-                parts += [np.array([256], "<u2"), np.frombuffer(part, np.uint8)]
-    np.concatenate([*parts, parts[0]]).tofile(folder / store.TOKENS)
-    index = pa.Table.from_pylist(rows, store.INDEX_SCHEMA)
-    index = index.set_column(2, "start", [bounds(index["size"].to_numpy())[:-1]])
-    with pa.ipc.new_file(str(folder / store.INDEX), index.schema) as writer:
-        writer.write(index)
-    np.save(folder / store.TOKEN_BYTES, (np.arange(257) < 256).astype(np.int32))
-    contents = {name: (folder / name).read_bytes() for name in (store.TOKENS, store.INDEX, store.TOKEN_BYTES)}
-    manifest = {
-        "version": store.VERSION,
-        "fingerprint": hashlib.sha256(b"".join(contents.values())).hexdigest()[:32],
-        "dtype": "<u2",
-        "vocab_size": 257,
-        "end_of_text": 256,
-        "sources": names.tolist(),
-        "train_tokens": sum(int(row["size"]) for row in rows if not row["held_out"]),
-        "held_out_tokens": int(held.sum()),
-        "file_sizes": {name: len(content) for name, content in contents.items()},
-    }
-    (folder / "store.partial").write_text(json.dumps(manifest, indent=2))
-    (folder / "store.partial").replace(folder / store.MANIFEST)
+        shutil.copytree(encoder.folder, folder / "tokenizer")
+    (work / store.MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+    for path in [*(folder / name for name in manifest["file_sizes"]), work / store.MANIFEST]:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    (work / store.MANIFEST).replace(folder / store.MANIFEST)
+
+
+def _tokenizer_folder(config: DataConfig, parts: list[Part], work: Path) -> Path:
+    folder, partial = work / "tokenizer", work / "partial-tokenizer"
+    if not folder.exists():
+        partial.mkdir(parents=True, exist_ok=True)
+        if config.tokenizer.startswith("bpe:"):
+            tokenizer.train(config.tokenizer, _sample(parts, config), partial)
+        elif config.tokenizer != "bytes":
+            tokenizer.fetch(config.tokenizer, partial)
+        partial.rename(folder)
+    return folder
+
+
+def _sample(parts: list[Part], config: DataConfig) -> list[bytes]:
+    """Text to train a tokeniser on: the beginnings of parts from all over the input."""
+    parts = [part for part in parts if part.format not in TOKEN_FORMATS]
+    require(parts, f"tokenizer={config.tokenizer} trains on text, and {config.path} holds only tokens.")
+    parts, texts = parts[:: -(-len(parts) // BPE_PARTS)], []
+    for part in parts:
+        left = BPE_SAMPLE // len(parts)
+        for text in (text for records in read(part, config) for text in records["text"].drop_null().to_pylist()):
+            texts.append(text[:left].decode(errors="ignore").encode())
+            if (left := left - len(text)) <= 0:
+                break
+    return texts

@@ -1,62 +1,143 @@
 """Finds the input files and names their format and source."""
 
+import glob
 import os
+import re
 import sysconfig
 from collections.abc import Iterator
-from pathlib import Path
+from fnmatch import fnmatchcase
+from itertools import groupby
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from k3train.errors import UserError
+import pyarrow as pa
+from pyarrow import fs
 
-FORMATS = {".parquet": "parquet", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+from k3train.errors import UserError, require
+
+FORMATS = {
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".npy": "npy",
+}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+DATASET_NOTES = re.compile(r"(README|LICEN[CS]E).*|(dataset_\w+|state)\.json|_SUCCESS")
+LOCK = ".k3train-lock"
+"""Marks a folder as a token store, finished or not."""
 
 
 class File(NamedTuple):
     path: str
     name: str
-    source: str
+    """The path below the folder that was given."""
     size: int
-    modified: int
+    modified: int | None
+    format: str = "text"
+    source: str = "text"
 
     @property
-    def format(self) -> str:
-        return FORMATS.get(Path(self.name.lower()).suffix, "text")
+    def compression(self) -> str | None:
+        return COMPRESSIONS.get(PurePosixPath(self.name.lower()).suffix)
+
+    @property
+    def suffix(self) -> str:
+        path = PurePosixPath(self.name.lower())
+        return (path.with_suffix("") if self.compression else path).suffix
 
 
-def _walk(root: Path, skip: tuple[str, ...] = ()) -> Iterator[Path]:
-    for folder, folders, names in os.walk(root):
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in skip)
-        yield from (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+class Input(NamedTuple):
+    filesystem: fs.FileSystem
+    files: list[File]
 
 
-def _file(path: Path, root: Path, source: str) -> File:
-    status = path.stat()
-    return File(str(path), str(path.relative_to(root)), source, status.st_size, status.st_mtime_ns)
+def find_input(location: str, format: str) -> Input:
+    """The files at a path, glob or URI, in the order of their names. Hidden files and token stores are left out."""
+    try:
+        filesystem, files = _list(location)
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"Cannot list the data path {location}: {error}") from None
+    files = [file for file in _with_formats(files, format) if file.size]
+    require(files, f"The data path {location} is empty: give a file or a folder of documents.")
+    require(
+        format != "auto" or not all(file.suffix in (".csv", ".tsv", ".xlsx", ".zip", ".tar", ".xz") for file in files),
+        f"{files[0].path} is in a format that is not read: use Parquet, Arrow, JSONL or text, or set format=text.",
+    )
+    return Input(filesystem, [file._replace(source=_source(file)) for file in files])
 
 
-def find_files(location: str) -> list[File]:
-    path = Path(location).expanduser().absolute()
-    if not path.exists():
-        raise UserError(f"The data path {location} does not exist. Give a file or a folder of documents.")
-    root, paths = (path, list(_walk(path))) if path.is_dir() else (path.parent, [path])
-    files = [_file(found, root, root.name) for found in paths if found.is_file()]
-    if not any(file.size for file in files):
-        raise UserError(f"The data path {location} is empty. Give a file or a folder of documents.")
-    return files
+def _list(location: str) -> tuple[fs.FileSystem, list[File]]:
+    if "://" in location:
+        filesystem, path = fs.FileSystem.from_uri(location)
+    else:
+        filesystem, path = fs.LocalFileSystem(), os.path.abspath(Path(location).expanduser())  # noqa: PTH100
+    found, root, pattern = filesystem.get_file_info(path), path.rstrip("/"), "**"
+    if found.is_file:
+        return filesystem, [File(path, found.base_name, found.size, found.mtime_ns)]
+    if found.type == fs.FileType.NotFound:
+        require(glob.has_magic(path), f"The data path {location} does not exist: give a file or a folder of documents.")
+        root = re.split(r"/[^/]*[*?[]", path)[0]
+        pattern = path[len(root) + 1 :]
+    selector = fs.FileSelector(root or "/", allow_not_found=True, recursive="/" in pattern or "**" in pattern)
+    listed = {info.path[len(root) + 1 :]: info for info in filesystem.get_file_info(selector)}
+    stores = tuple(name.removesuffix(LOCK) for name, info in listed.items() if info.base_name == LOCK)
+    return filesystem, [
+        File(info.path, name, info.size, info.mtime_ns)
+        for name, info in sorted(listed.items())
+        if info.is_file and "/." not in f"/{name}" and _matches(name, pattern) and not name.startswith(stores)
+    ]
 
 
-def installed_python(size: int) -> list[File]:
+def _matches(name: str, pattern: str) -> bool:
+    if "**" in pattern:
+        return fnmatchcase(name, pattern.replace("**/", "*"))
+    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+
+
+def _with_formats(files: list[File], format: str) -> list[File]:
+    if format != "auto":
+        return [file._replace(format=format) for file in files]
+    indexed = {file.path.removesuffix(".idx") for file in files if file.suffix == ".idx"}
+    known = []
+    for file in files:
+        stem = file.path.rpartition(".")[0]
+        if file.suffix == ".bin" and (stem in indexed or Path(f"{stem}.idx").is_file()):
+            known.append(file._replace(format="megatron"))
+        elif file.suffix != ".idx":
+            known.append(file._replace(format=FORMATS.get(file.suffix, "text")))
+    # A data set's notes are not documents, and its .json files hold records. Among other text, both are text.
+    data = [file for file in known if not DATASET_NOTES.fullmatch(PurePosixPath(file.name).name)]
+    if data and all(file.format != "text" or file.suffix == ".json" for file in data):
+        return [file._replace(format="jsonl") if file.format == "text" else file for file in data]
+    return known
+
+
+def _source(file: File) -> str:
+    """The sub-folder, or else the name of a file of records without its shard number."""
+    if file.format == "repositories":
+        return "repositories"
+    if "/" in file.name:
+        return file.name.partition("/")[0]
+    return "text" if file.format == "text" else re.sub(r"[-_]\d.*|\..*", "", file.name)
+
+
+def repositories(files: list[File]) -> Iterator[list[File]]:
+    """The files of each sub-folder. A file outside any is on its own."""
+    return (list(members) for _, members in groupby(files, lambda file: file.name.partition("/")[0]))
+
+
+def installed_python(size: int) -> Input:
     """About `size` bytes of the Python source on this machine: the standard library, torch, then other packages."""
     library, packages = Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib"))
-    skip = ("site-packages", "dist-packages", "test", "tests", "idle_test", "encodings")
+    skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "torch"}
     files: list[File] = []
-    for root, source, also in [
-        (library, "stdlib", ()),
-        (packages / "torch", "torch", ()),
-        (packages, "packages", ("torch",)),
-    ]:
-        for path in _walk(root, skip + also):
-            if size > 0 and path.suffix == ".py" and path.is_file():
-                files.append(_file(path, root, source))
-                size -= files[-1].size
-    return files
+    for root, source in [(library, "stdlib"), (packages / "torch", "torch"), (packages, "packages")]:
+        for folder, folders, names in os.walk(root):
+            folders[:] = sorted(set(folders) - skipped) if size > 0 else []
+            for path in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
+                if size > 0 and path.is_file() and (length := path.stat().st_size):
+                    files.append(File(str(path), f"{source}/{path.relative_to(root)}", length, None, source=source))
+                    size -= length
+    return Input(fs.LocalFileSystem(), files)

@@ -1,36 +1,177 @@
-"""Reads the documents of one input file."""
+"""Reads a part's records as Arrow tables of a few megabytes: one row for each line, table row or text file."""
 
+import io
 import json
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 import pyarrow.parquet as pq
 
 from k3train.data.config import DataConfig
-from k3train.data.prepare.inputs import File
-from k3train.errors import UserError
+from k3train.data.prepare.inputs import File, repositories
+from k3train.data.prepare.parts import Part, encoding_of, reading, require_text_column
+from k3train.errors import require
+
+BLOCK = 4 << 20
+RECORDS = pa.schema({"id": pa.large_string(), "source": pa.string(), "text": pa.large_binary(), "problem": pa.string()})
+"""A record that cannot be read has a `problem` and no text."""
+BLANK = "blank line"
 
 
-def read(file: File, config: DataConfig) -> Iterator[tuple[str, str, str]]:
-    """The id, source and text of each document."""
+def read(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+    readers = {"parquet": _parquet, "arrow": _arrow, "jsonl": _jsonl, "text": _texts, "repositories": _texts}
+    with reading(part.files[0]):
+        yield from readers[part.format](part, config)
+
+
+def _parquet(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+    file = pq.ParquetFile(part.filesystem.open_input_file(part.files[0].path), buffer_size=BLOCK, pre_buffer=False)
+    columns = list({config.text_column, config.id_column, config.source_column} & set(file.schema_arrow.names))
+    for index in range(part.start, part.stop or 0):
+        group = file.metadata.row_group(index)
+        rows = min(BLOCK * group.num_rows // max(group.total_byte_size, 1) + 1, 4096)
+        for batch in file.iter_batches(rows, [index], columns, use_threads=False):
+            yield _from_columns(batch, part.files[0], config)
+
+
+def _arrow(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+    with part.filesystem.open_input_file(part.files[0].path) as stream:
+        if stream.read_at(6, 0) == b"ARROW1":
+            file = pa.ipc.open_file(stream)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:  # the stream format, in which Hugging Face's datasets are saved
+            stream.seek(0)
+            batches = pa.ipc.open_stream(stream)
+        for batch in batches:
+            require_text_column(part.files[0], batch.schema.names, config)
+            yield _from_columns(batch, part.files[0], config)
+
+
+def _from_columns(table: pa.Table | pa.RecordBatch, file: File, config: DataConfig) -> pa.Table:
+    def column(name: str, kind: pa.DataType) -> pa.Array:
+        return table[name].cast(kind) if name in table.schema.names else pa.nulls(len(table), kind)
+
+    kind = table[config.text_column].type
+    require(
+        any(word in str(getattr(kind, "value_type", kind)) for word in ("string", "binary", "null"))
+        and not pa.types.is_nested(kind),
+        f"Column {config.text_column!r} of {file.path} holds {kind}: set text_column to a column of text.",
+    )
+    texts = column(config.text_column, pa.large_binary())
+    problems = pc.if_else(texts.is_null(), "no text", None)
     try:
-        for line, record in enumerate(_records(file, config), 1):
-            if not isinstance(record, dict) or config.text_column not in record:
-                raise UserError(f"{file.path}:{line} has no column {config.text_column!r}. Set data.text_column.")
-            if text := record[config.text_column]:
-                name = record.get(config.id_column, f"{file.name}:{line}")
-                yield str(name), str(record.get(config.source_column, file.source)), text
-    except (OSError, UnicodeError, json.JSONDecodeError, pa.ArrowException) as error:
-        raise UserError(f"Cannot read {file.path}: {error}") from None
+        texts.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        records = [_checked(text) for text in texts.to_pylist()]
+        texts, problems = ([record.get(name) for record in records] for name in ("text", "problem"))
+    sources = column(config.source_column, pa.string()).fill_null(file.source)
+    return pa.table([column(config.id_column, pa.large_string()), sources, texts, problems], schema=RECORDS)
 
 
-def _records(file: File, config: DataConfig) -> Iterator[dict]:
-    if file.format == "parquet":
-        for batch in pq.ParquetFile(file.path).iter_batches(64):
-            yield from batch.to_pylist()
-    elif file.format == "jsonl":
-        with Path(file.path).open(encoding=config.encoding) as lines:
-            yield from (json.loads(line) for line in lines if line.strip())
+def _checked(text: bytes | None) -> dict[str, Any]:
+    try:
+        return {"problem": "no text"} if text is None else {"text": text.decode().encode()}
+    except UnicodeError as error:
+        return {"problem": _not_text(error)}
+
+
+def _not_text(error: UnicodeError) -> str:
+    return f"{error} (if it is text, set encoding=, for example to cp1252)"
+
+
+def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+    """Arrow parses each block of lines. A block that it cannot take whole is parsed again line by line."""
+    file = part.files[0]
+    schema = pa.schema(dict.fromkeys([config.text_column, config.id_column, config.source_column], pa.large_string()))
+    options = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    for block in _blocks(part, config):
+        table = None
+        with suppress(pa.ArrowInvalid):
+            whole = pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+            table = pa.json.read_json(pa.BufferReader(block), whole, options)
+        lines = block.count(b"\n") + (not block.endswith(b"\n"))
+        if table is not None and len(table) == lines and not table[config.text_column].null_count:
+            del block
+            yield _from_columns(table, file, config)
+        else:
+            yield pa.Table.from_pylist([_json_record(line, file, config) for line in block.splitlines()], RECORDS)
+
+
+def _blocks(part: Part, config: DataConfig) -> Iterator[bytes]:
+    """Whole lines, in UTF-8. A line belongs to the part in which it starts."""
+    file, left = part.files[0], float("inf")
+    if part.stop is None:
+        raw = part.filesystem.open_input_stream(file.path, file.compression)
+        if not (encoding := encoding_of(part.filesystem, file, config)).startswith("utf-8"):
+            raw = pa.transcoding_input_stream(raw, encoding, "utf-8")
     else:
-        yield {config.text_column: Path(file.path).read_text(encoding=config.encoding)}
+        raw = part.filesystem.open_input_file(file.path)
+        raw.seek(max(part.start - 1, 0))
+        left = part.stop - part.start
+    with io.BufferedReader(raw, 1 << 16) as stream:
+        if part.start:
+            left -= len(stream.readline()) - 1
+        while left > 0 and (block := [stream.read(int(min(BLOCK, left)))])[0]:
+            block[0] += b"" if block[0].endswith(b"\n") else stream.readline()
+            left -= len(block[0])
+            yield block.pop()  # keeps no reference to what may be one huge line
+
+
+def _json_record(line: bytes, file: File, config: DataConfig) -> dict[str, Any]:
+    try:
+        if not (decoded := line.decode("utf-8-sig").strip()):
+            return {"problem": BLANK}
+        record = json.loads(decoded, strict=False)
+        if not isinstance(record, dict):
+            return {"source": file.source, "problem": "not a JSON object (JSONL has one object on each line)"}
+        name, source, text = (record.get(key) for key in (config.id_column, config.source_column, config.text_column))
+        labels = {"id": None if name is None else str(name).encode(), "source": str(source or file.source).encode()}
+        if isinstance(text, str):
+            return {**labels, "text": text.encode()}
+        return {**labels, "problem": f"no text under {config.text_column!r} (text_column may be any of {list(record)})"}
+    except UnicodeError as error:
+        return {"source": file.source, "problem": _not_text(error)}
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", error)
+        return {"source": file.source, "problem": f"not JSON: {reason} (JSONL has one object on each line)"}
+
+
+def _texts(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+    records: Iterable[dict[str, Any]] = (_text_file(part, file, config) for file in part.files)
+    if part.format == "repositories":
+        records = (record for files in repositories(part.files) for record in _repository(part, files, config))
+    block, size = [], 0
+    for record in records:
+        block.append(record)
+        size += len(record.get("text", b"")) + 256
+        if size >= BLOCK:
+            yield pa.Table.from_pylist(block, RECORDS)
+            block, size = [], 0
+    yield pa.Table.from_pylist(block, RECORDS)
+
+
+def _text_file(part: Part, file: File, config: DataConfig) -> dict[str, Any]:
+    """Read as Python reads text: without the byte-order mark, and with every line ending as a line feed."""
+    record: dict[str, Any] = {"id": file.name, "source": file.source}
+    with reading(file), io.BufferedReader(part.filesystem.open_input_stream(file.path, file.compression)) as stream:
+        text = io.TextIOWrapper(stream, config.encoding or json.detect_encoding(stream.peek(4)[:4]))
+        try:
+            return record | {"text": b"".join(chunk.encode() for chunk in iter(lambda: text.read(BLOCK), ""))}
+        except UnicodeError as error:
+            return record | {"problem": _not_text(error)}
+
+
+def _repository(part: Part, files: list[File], config: DataConfig) -> Iterator[dict[str, Any]]:
+    """One document of a folder's text files, each under a line with its path, and a record for each other file."""
+    texts = []
+    for record in (_text_file(part, file, config) for file in files):
+        if "text" in record:
+            texts += [f"# ==== {record['id']} ====\n".encode(), record["text"].removesuffix(b"\n"), b"\n"]
+        else:
+            yield record
+    if texts:
+        yield {"id": files[0].name.partition("/")[0], "source": files[0].source, "text": b"".join(texts)}

@@ -1,21 +1,52 @@
-"""Chooses the held-out text, by content, from each source in proportion to its tokens."""
+"""Chooses the held-out text, and keeps it out of training.
+
+Deduplication has removed its copies. What is left to find is held-out text inside a larger document, such as a file
+in its repository or a chapter in its book, so every training token is scanned for windows of held-out tokens.
+"""
+
+from pathlib import Path
 
 import numpy as np
 
+from k3train.data.arrays import bounds, by_value, distinct, groups, owners
+from k3train.data.prepare.catalog import KEPT, Catalog
+from k3train.data.prepare.shard import Shard
+from k3train.data.prepare.shingles import mix
+from k3train.data.prepare.workers import Workers
+
 LARGEST_SHARE = 0.02
 FEWEST_DOCUMENTS = 8
+CHUNK = 1 << 20
+WINDOW_BYTES = 64
+FEWEST_WINDOWS = 3
+
+
+def hold_out(catalog: Catalog, most: int, work: Path, workers: Workers) -> None:
+    """Fills in `catalog.held`. If half of a held-out text is inside a training document, one of the two gives way."""
+    kept = np.flatnonzero(catalog.reason == KEPT)
+    if catalog.given:
+        given = kept[kept < catalog.given]
+        catalog.held[given] = catalog.size[given]
+    else:
+        catalog.held[kept] = choose_held_out(catalog.size[kept], catalog.source[kept], catalog.digest[kept], most)
+    inside, holders = _find_leaks(catalog, work, workers)
+    if catalog.given:
+        catalog.drop(holders, inside, "contains_held_out")
+    else:
+        catalog.held[inside] = 0
 
 
 def choose_held_out(sizes: np.ndarray, sources: np.ndarray, digests: np.ndarray, most: int) -> np.ndarray:
     """How many positions to hold out from the end of each document: none, all, or an excerpt.
 
-    Whole documents are taken in the order of their digests, passing over those that would crowd out the others. A
-    source with too few short documents, such as a single book, gives the ends of its long ones instead.
+    Each source gives its share. Whole documents are taken in the order of their digests, passing over those that
+    would crowd out the others. A source with too few short documents, such as a single book, gives the ends of its
+    long ones instead.
     """
     share = min(LARGEST_SHARE, most / sizes.sum())
     held = np.zeros_like(sizes)
-    order = np.lexsort((digests, sources))
-    for members in np.split(order, np.flatnonzero(np.diff(sources[order])) + 1):
+    for _, members in by_value(sources):
+        members = members[np.argsort(digests[members])]
         budget = int(share * sizes[members].sum())
         is_short = sizes[members] <= budget // FEWEST_DOCUMENTS
         short, long = members[is_short], members[~is_short][:FEWEST_DOCUMENTS]
@@ -26,3 +57,57 @@ def choose_held_out(sizes: np.ndarray, sources: np.ndarray, digests: np.ndarray,
             excerpts = np.minimum((budget - sizes[taken].sum()) // len(long), sizes[long] // 2)
             held[long] = np.where(excerpts > 1, excerpts, 0)
     return held
+
+
+def _find_leaks(catalog: Catalog, work: Path, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
+    """Held-out documents, and for each a training document that has half of its windows."""
+    found = [np.zeros((2, 0), np.int64)]
+    for shard, span in catalog.spans():
+        chosen, stops = np.flatnonzero(catalog.held[span]), bounds(catalog.size[span])[1:]
+        sizes = catalog.held[span][chosen]
+        for group in groups(sizes, CHUNK):
+            edges, ends = bounds(sizes[group]), stops[chosen[group]]
+            tokens = np.concatenate(list(catalog.shards[shard].read(ends - sizes[group], ends)))
+            places, hashes = _windows(tokens)
+            document = owners(edges, places)
+            whole = places + WINDOW_BYTES // tokens.itemsize <= edges[document + 1]
+            found.append(np.stack([hashes, span.start + chosen[group][document]])[:, whole])
+    hashes, documents = np.concatenate(found, axis=1)
+    hashes, first = np.unique(hashes, return_index=True)
+    if not len(hashes):
+        return documents, documents
+    np.save(work / "held_out.npy", np.stack([hashes, documents[first]]))
+    in_training = np.where(catalog.reason == KEPT, catalog.size - catalog.held, 0)
+    tasks = [(catalog.shards[i], span.start, in_training[span], work / "held_out.npy") for i, span in catalog.spans()]
+    inside, holders = np.concatenate(workers.run("Looking for held-out text", _scan, tasks), axis=1)
+    return inside, holders
+
+
+def _scan(shard: Shard, first: int, in_training: np.ndarray, held_out: Path) -> np.ndarray:
+    """`in_training` is how many of each document's positions are trained on."""
+    hashes, documents = np.load(held_out)
+    possible = np.zeros(1 << (16 * len(hashes)).bit_length(), bool)  # a cheap test that spares most searches
+    possible[hashes & (len(possible) - 1)] = True
+    starts, hits = shard.starts(), [np.zeros(0, np.int64)]
+    for low in range(0, starts[-1], CHUNK):
+        places, found = _windows(shard.tokens(low, min(low + CHUNK + WINDOW_BYTES, starts[-1])))
+        likely = possible[found & (len(possible) - 1)]
+        places, found = low + places[likely], found[likely]
+        window, holder = hashes.searchsorted(found).clip(max=len(hashes) - 1), owners(starts, places)
+        real = (hashes[window] == found) & (places - starts[holder] < in_training[holder])
+        hits.append(holder[real] * len(hashes) + window[real])
+    holder, window = np.divmod(distinct(np.concatenate(hits)), len(hashes))
+    names, numbers, totals = np.unique(documents, return_inverse=True, return_counts=True)
+    pairs, counts = np.unique(holder * len(names) + numbers[window], return_counts=True)
+    holder, inside = np.divmod(pairs, len(names))
+    leaked = (2 * counts >= totals[inside]) & (counts >= FEWEST_WINDOWS)
+    return np.stack([names[inside[leaked]], first + holder[leaked]])
+
+
+def _windows(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The places and hashes of about one window in 16. The tokens decide which, so a copy gives the same ones."""
+    count, short = max(len(tokens) - WINDOW_BYTES // tokens.itemsize + 1, 0), tokens.astype(np.uint16, copy=False)
+    places = np.flatnonzero(short[:count] * np.uint16(40503) + short[1 : count + 1] * np.uint16(25013) < 4096)
+    words = np.ndarray(count, f"V{WINDOW_BYTES}", tokens, strides=tokens.itemsize)[places].view("<u8")
+    multipliers = mix(np.arange(1, WINDOW_BYTES // 8 + 1, dtype=np.uint64)) | np.uint64(1)
+    return places, mix(words.reshape(-1, len(multipliers)) @ multipliers).view(np.int64)

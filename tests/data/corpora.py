@@ -35,32 +35,27 @@ def write_jsonl(path, records):
 
 
 def texts(token_store, split="train"):
-    """The documents of a store of byte tokens."""
-    return [document.astype(np.uint8).tobytes().decode() for document in token_store.documents(split)]
+    return [token_store.vocabulary.decode(document).decode() for document in token_store.documents(split)]
 
 
-def numbered_store(folder, sizes, sources=None, held_out=None):
+def numbered_store(folder, sizes, sources=None, held_out=0):
     """A store in which each token is its own position, so a batch shows exactly what was read."""
-    sizes = np.asarray(sizes, np.int64)
+    edges = bounds(np.asarray(sizes, np.int64))
     names, sources = np.unique(["all"] * len(sizes) if sources is None else sources, return_inverse=True)
-    held_out = np.zeros(len(sizes), bool) if held_out is None else np.asarray(held_out)
-    count = int(sizes.sum()) + 1
-    np.arange(count, dtype="<u4").tofile(folder / store.TOKENS)
-    np.save(folder / store.TOKEN_BYTES, np.ones(count, np.int8))
-    index = pa.table(
-        [pa.repeat("", len(sizes)), sources, bounds(sizes)[:-1], sizes, held_out], schema=store.INDEX_SCHEMA
-    )
-    with pa.ipc.new_file(str(folder / store.INDEX), index.schema) as writer:
-        writer.write(index)
+    np.arange(edges[-1] + 1, dtype="<u4").tofile(folder / store.TOKENS)
+    pieces = pa.repeat(pa.scalar(b"x", pa.large_binary()), edges[-1] + 1)
+    store.write_table(folder / store.VOCABULARY, pa.table({"bytes": pieces}))
+    columns = [pa.repeat("", len(sizes)), sources, edges[:-1], np.diff(edges)]
+    store.write_table(folder / store.INDEX, pa.table(columns, schema=store.INDEX_SCHEMA))
     manifest = {
         "version": store.VERSION,
         "fingerprint": "",
         "dtype": "<u4",
-        "vocab_size": count,
         "end_of_text": 0,
         "sources": names.tolist(),
-        "train_tokens": int(sizes[~held_out].sum()),
-        "held_out_tokens": int(sizes[held_out].sum()),
+        "train_documents": len(sizes) - held_out,
+        "train_tokens": int(edges[-1 - held_out]),
+        "held_out_tokens": int(edges[-1] - edges[-1 - held_out]),
         "file_sizes": {},
     }
     (folder / store.MANIFEST).write_text(json.dumps(manifest))

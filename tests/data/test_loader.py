@@ -164,8 +164,8 @@ def test_a_mixture_that_cannot_be_met_is_refused(tmp_path, share, message):
 
 @pytest.mark.parametrize("tokens", [0, 5, 3000, 10**9])
 def test_held_out_text_is_the_same_at_every_length_and_never_trained_on(tmp_path, tokens):
-    sizes, held_out = uneven(600, 50), np.arange(600) % 3 == 0
-    store = numbered_store(tmp_path, sizes, held_out=held_out)
+    sizes, held_out = uneven(600, 50), np.arange(600) >= 400
+    store = numbered_store(tmp_path, sizes, held_out=200)
     seen = []
     for length in (16, 1000):
         rows = held_out_rows(store, length, tokens)

@@ -1,0 +1,102 @@
+"""Exact and near deduplication, out of core. Of a set of copies, the first in the input stays.
+
+Each shard writes its documents' keys to disk, sorted. A task reads one range of keys from all shards and pairs
+documents that share one. The keys are first whole-text digests, and then the 16 bands of the MinHash signatures.
+Every pair is verified, and a document goes only for a match with one that stays, so weak matches form no chains.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+
+from k3train.data.arrays import by_value, distinct, owners
+from k3train.data.prepare.catalog import KEPT, Catalog
+from k3train.data.prepare.shard import Shard
+from k3train.data.prepare.shingles import BINS, estimated_similarity, mix, similarity
+from k3train.data.prepare.workers import Workers
+from k3train.data.vocabulary import Vocabulary
+
+KEYS_PER_TASK = 1 << 21
+PAIRS_PER_TASK = 1 << 18
+FEWEST_BINS = 3
+"""A band with fewer bins in use would pair short documents that have next to nothing in common."""
+UNSURE = 0.12
+"""Within this of the threshold, three standard errors of a signature's estimate, the texts themselves are compared."""
+
+
+def deduplicate(catalog: Catalog, vocabulary: Vocabulary, threshold: float, workers: Workers) -> None:
+    for reason, least in [("duplicate", 1.0), *[("near_duplicate", threshold)] * (threshold < 1)]:
+        title = f"Finding {reason.replace('_', ' ')}s"
+        pairs = _candidates(catalog, least == 1, title, workers)
+        chunks = [pairs[start : start + PAIRS_PER_TASK] for start in range(0, len(pairs), PAIRS_PER_TASK)]
+        tasks = [(catalog.shards, catalog.edges, chunk, vocabulary, least) for chunk in chunks]
+        dropped: dict[int, int] = {}
+        for chunk, verified in zip(chunks, workers.run(title, _verify, tasks), strict=True):
+            for later, earlier in zip(*chunk[verified].T.tolist(), strict=True):
+                if earlier not in dropped:
+                    dropped.setdefault(later, earlier)
+        catalog.drop(np.fromiter(dropped, np.int64), np.fromiter(dropped.values(), np.int64), reason)
+
+
+def _candidates(catalog: Catalog, exact: bool, title: str, workers: Workers) -> np.ndarray:
+    """[pairs, 2]: a document and an earlier one that shares a key with it, sorted."""
+    tasks = [(catalog.shards[i], span.start, catalog.reason[span] == KEPT, exact) for i, span in catalog.spans()]
+    count = sum(workers.run(title, _write_keys, tasks)) // KEYS_PER_TASK + 1
+    points = [(2**64 - 1) * i // count for i in range(count + 1)]
+    found = workers.run(title, _pair, [(catalog.shards, low, high) for low, high in pairwise(points)])
+    packed = distinct(np.concatenate(found))
+    return np.stack([packed >> np.uint64(32), packed & np.uint64(2**32 - 1)], axis=1).astype(np.int64)
+
+
+def _write_keys(shard: Shard, first: int, alive: np.ndarray, exact: bool) -> int:
+    documents = np.flatnonzero(alive)
+    if exact:
+        keys = shard.documents()["digest"].to_numpy()[documents]
+    else:
+        signatures = shard.signatures()[documents]
+        usable = np.flatnonzero(np.bitwise_count((signatures != 0).view("<u8")) >= FEWEST_BINS)
+        rows, bands = np.divmod(usable, BINS // 8)
+        keys, documents = mix(mix(signatures.view("<u8").ravel()[usable]) + bands.astype(np.uint64)), documents[rows]
+    order = np.argsort(keys)
+    np.save(shard.folder / "keys.npy", keys[order])
+    np.save(shard.folder / "owners.npy", (documents[order] + first).astype(np.uint32))
+    return len(keys)
+
+
+def _pair(shards: list[Shard], low: int, high: int) -> np.ndarray:
+    """Pairs each document with the first and with the previous one that has its key, as later << 32 | earlier."""
+    columns = []
+    for shard in shards:
+        keys, documents = (np.load(shard.folder / name, mmap_mode="r") for name in ("keys.npy", "owners.npy"))
+        part = slice(keys.searchsorted(np.uint64(low)), keys.searchsorted(np.uint64(high), side="right"))
+        columns.append((np.array(keys[part]), np.array(documents[part])))
+    keys, documents = map(np.concatenate, zip(*columns, strict=True))
+    order = np.argsort(keys)
+    keys = keys[order]
+    same = keys[1:] == keys[:-1]
+    shared = np.flatnonzero(np.append(same, False) | np.append(False, same))[: len(keys)]
+    keys, documents = keys[shared], documents[order[shared]].astype(np.uint64)
+    documents = documents[np.lexsort((documents, keys))]
+    first = keys.searchsorted(keys)
+    later = np.flatnonzero(first != np.arange(len(keys)))
+    high_bits = documents[later] << np.uint64(32)
+    return distinct(np.concatenate([high_bits | documents[first[later]], high_bits | documents[later - 1]]))
+
+
+def _verify(
+    shards: list[Shard], edges: np.ndarray, pairs: np.ndarray, vocabulary: Vocabulary, least: float
+) -> np.ndarray:
+    documents = pairs.ravel()
+    home = owners(edges, documents)
+    signatures, spans = np.empty((len(documents), BINS), np.uint8), np.empty((len(documents), 2), np.int64)
+    for shard, members in by_value(home):
+        local, starts = documents[members] - edges[shard], shards[shard].starts()
+        signatures[members] = shards[shard].signatures()[local]
+        spans[members] = starts[local[:, None] + [0, 1]]
+    estimates = estimated_similarity(signatures[::2], signatures[1::2])
+    if least == 1:  # equal digests, confirmed by equal signatures and sizes
+        return (estimates == 1) & (np.diff(spans[::2]) == np.diff(spans[1::2])).ravel()
+    for pair in np.flatnonzero(abs(estimates - least) < UNSURE):
+        texts = (vocabulary.decode(shards[home[i]].tokens(*spans[i])) for i in (2 * pair, 2 * pair + 1))
+        estimates[pair] = similarity(*texts)
+    return estimates >= least

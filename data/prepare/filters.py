@@ -1,0 +1,161 @@
+"""Decides, for a batch of documents, which to drop and which stretches to cut out of the others."""
+
+from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from k3train.data.arrays import bounds, flatten, stretches, unflatten
+from k3train.data.config import DataConfig
+from k3train.data.prepare import segments, truncation
+from k3train.data.prepare.shingles import MinHash, shingle, signatures, windows
+from k3train.errors import UserError, require
+
+
+class Cut(NamedTuple):
+    document: int
+    start: int
+    stop: int
+    reason: str
+    text: np.ndarray
+
+
+class Filtered(NamedTuple):
+    texts: pa.LargeBinaryArray
+    """Every document, without its cuts. All other bytes are unchanged."""
+    reasons: list[str | None]
+    """Why each is dropped, if it is."""
+    cuts: list[Cut]
+    signatures: np.ndarray
+
+
+def filter_batch(texts: pa.LargeBinaryArray, config: DataConfig) -> Filtered:
+    data, edges = flatten(texts)
+    reasons: list[str | None] = [None] * len(texts)
+    minhash, judged = MinHash(len(texts)), []
+    for offset, window, window_edges in windows(data, edges):
+        shingles = shingle(window, window_edges)  # one pass serves the filters and deduplication
+        minhash.add(shingles)
+        if config.filters:
+            segment_edges, owners = segments.segment(window_edges)
+            rules = segments.judge(segments.count(window, segment_edges, shingles))
+            judged.append(
+                (offset + segment_edges[:-1], owners, [rule for rule in rules if rule.reason in config.filters])
+            )
+    cuts = _find_junk(data, edges, judged, reasons) if judged and judged[0][2] else []
+    signed = minhash.signatures()
+    if cuts:
+        texts = _without(data, edges, cuts)
+        for document in {cut.document for cut in cuts}:
+            signed[document] = signatures(*flatten(texts[document : document + 1]))[0]
+    for document in np.flatnonzero(np.diff(edges) >= truncation.SHORTEST) if "truncated" in config.filters else ():
+        if not reasons[document] and truncation.is_truncated(data[edges[document] : edges[document + 1]].data):
+            reasons[document] = "truncated"
+    for document in np.flatnonzero(~signed.any(axis=1)):  # no shingles: it may be all white space
+        if not texts[document].as_py().strip():
+            reasons[document] = "empty"
+    if config.scorer:
+        _score(texts, reasons, config.scorer, config.min_score)
+    return Filtered(texts, reasons, cuts, signed)
+
+
+def _find_junk(
+    data: np.ndarray,
+    edges: np.ndarray,
+    judged: list[tuple[np.ndarray, np.ndarray, list[segments.Rule]]],
+    reasons: list[str | None],
+) -> list[Cut]:
+    """Fills in `reasons` for documents that are mostly junk, and returns the runs of junk in the others."""
+    starts, owners, by_window = zip(*judged, strict=True)
+    rules, owner = by_window[0], np.concatenate(owners)
+    matches = np.concatenate([[rule.matches for rule in window] for window in by_window], axis=1)  # [rules, segments]
+    suspect = matches.any(axis=0)
+    if not suspect.any():
+        return []
+    places, is_first = np.append(np.concatenate(starts), len(data)), np.append(True, owner[1:] != owner[:-1])
+    suspect[1:-1] |= suspect[:-2] & suspect[2:] & (owner[:-2] == owner[2:])  # one clean segment does not end a run
+    firsts, lasts = stretches(suspect, is_first)
+    totals = np.array([bounds(row) for row in matches])
+    votes = totals[:, lasts] - totals[:, firsts]  # [rules, runs]
+    is_junk = (votes >= np.array([[rule.shortest] for rule in rules])).any(axis=0)
+
+    def by_document(weights: np.ndarray) -> np.ndarray:
+        return np.bincount(owner[firsts], weights, len(reasons))
+
+    size = np.bincount(owner, minlength=len(reasons))
+    is_dropped = (by_document((lasts - firsts) * is_junk) > 0.5 * size) | (by_document(lasts - firsts) > 0.9 * size)
+    leading = _leading(np.array([by_document(row) for row in votes]))
+    for document in np.flatnonzero(is_dropped):
+        reasons[document] = rules[leading[document]].reason
+    cuts: list[Cut] = []
+    for run in np.flatnonzero(is_junk & ~is_dropped[owner[firsts]]):
+        document = int(owner[firsts[run]])
+        text = data[edges[document] : edges[document + 1]]
+        start, stop = _fit(text, *(places[[firsts[run], lasts[run]]] - edges[document]))
+        if cuts and cuts[-1].document == document:
+            start = max(start, cuts[-1].stop)
+        if start < stop:
+            cuts.append(Cut(document, start, stop, rules[_leading(votes[:, run])].reason, text[start:stop]))
+    return cuts
+
+
+def _leading(votes: np.ndarray) -> np.ndarray:
+    """The first rule with at least half as many votes as any."""
+    return np.argmax(2 * votes >= votes.max(axis=0), axis=0)
+
+
+def _fit(text: np.ndarray, start: int, stop: int) -> tuple[int, int]:
+    """Moves a run's ends from its segments' edges to where the junk really starts and stops.
+
+    Each end goes where byte pairs stop resembling the text outside and start resembling the run, by likelihood.
+    """
+    reach, half = segments.SEGMENT * 3 // 2, (stop - start) // 2
+    ends = []
+    for end, inward in ((start, 1), (stop, -1)):
+
+        def stretch(near: int, far: int, end: int = end, inward: int = inward) -> np.ndarray:
+            """The positions from `near` to `far` bytes inside this end, in that order."""
+            places = end + inward * np.arange(near, far)
+            return places[(places >= 0) & (places <= len(text))]
+
+        zone = stretch(-reach, min(half, reach // 2))
+        outside, inside = stretch(-4 * reach, -reach // 3), stretch(min(half, reach) // 4, min(2 * half, 4 * reach))
+        if end in (0, len(text)) and len(outside) == 0:
+            ends.append(int(end))
+            continue
+        good, junk = (np.bincount(_pairs(text, places), minlength=4096) + 0.25 for places in (outside, inside))
+        odds = np.log(good / good.sum() * junk.sum() / junk)[_pairs(text, zone)]
+        at_line = (text.take(zone - 1, mode="clip") == 10) | (zone == 0) | (zone == len(text))
+        in_character = (text.take(zone, mode="clip") & 0xC0 == 0x80) & (zone < len(text))
+        ends.append(int(zone[np.argmax(np.where(in_character, -np.inf, np.cumsum(odds) + 12 * at_line))]))
+    return ends[0], ends[1]
+
+
+def _pairs(text: np.ndarray, places: np.ndarray) -> np.ndarray:
+    return (text.take(places, mode="clip").astype(np.int64) * 67 + text.take(places - 1, mode="clip")) % 4096
+
+
+def _without(data: np.ndarray, edges: np.ndarray, cuts: list[Cut]) -> pa.LargeBinaryArray:
+    points = [0, *(edges[cut.document] + end for cut in cuts for end in (cut.start, cut.stop)), len(data)]
+    kept = np.concatenate([data[start:stop] for start, stop in zip(points[::2], points[1::2], strict=True)])
+    removed = np.bincount([cut.document for cut in cuts], [len(cut.text) for cut in cuts], len(edges) - 1)
+    return unflatten(kept, edges - bounds(removed.astype(np.int64)))
+
+
+def load_scorer(name: str) -> Callable[[list[str]], Sequence[float]]:
+    try:
+        return resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(f"Cannot load scorer={name}: {error}. Use module:function, on PYTHONPATH.") from None
+
+
+def _score(texts: pa.LargeBinaryArray, reasons: list[str | None], scorer: str, least: float) -> None:
+    documents = [document for document, reason in enumerate(reasons) if reason in (None, "truncated")]
+    if documents:
+        scores = load_scorer(scorer)(texts.take(documents).cast(pa.large_string()).to_pylist())
+        require(np.shape(scores) == (len(documents),), f"scorer={scorer} must return one number for each text.")
+        for document, score in zip(documents, scores, strict=True):
+            if not score >= least:
+                reasons[document] = "scorer"

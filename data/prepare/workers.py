@@ -1,0 +1,107 @@
+"""Runs tasks in this process, in local processes or on a Ray cluster, under a progress bar."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import Progress
+
+from k3train.data.config import DataConfig
+from k3train.errors import UserError
+
+T = TypeVar("T")
+Starmap = Callable[[Callable[..., Any], Sequence[tuple]], Iterable[Any]]
+BYTES_PER_WORKER = 64 << 20
+"""A smaller share does not repay a worker's start."""
+PLAIN_LINE_SECONDS = 10
+
+
+class Workers:
+    def __init__(self, starmap: Starmap) -> None:
+        self._starmap, self._console = starmap, Console(stderr=True)
+
+    def run(self, title: str, function: Callable[..., T], tasks: Sequence[tuple]) -> list[T]:
+        """`function(*task)` for each task, in order."""
+        results, shown = [], time.monotonic()
+        with Progress(console=self._console, transient=True, disable=not self._console.is_terminal) as progress:
+            bar = progress.add_task(title, total=len(tasks))
+            for result in self._starmap(function, tasks):
+                results.append(result)
+                progress.advance(bar)
+                if not self._console.is_terminal and time.monotonic() - shown > PLAIN_LINE_SECONDS:
+                    self._console.print(f"{title}: {len(results)} of {len(tasks)}", highlight=False)
+                    shown = time.monotonic()
+        return results
+
+
+def here(function: Callable[..., T], tasks: Sequence[tuple]) -> Iterator[T]:
+    return (function(*task) for task in tasks)
+
+
+@contextmanager
+def start_workers(config: DataConfig, size: int, parts: int) -> Iterator[Workers]:
+    """Workers for `parts` parts of `size` bytes in all."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = min(config.workers or min(cores, size // BYTES_PER_WORKER), parts)
+    if config.ray:
+        with _ray(config.ray) as starmap:
+            yield Workers(starmap)
+    elif count > 1:
+        with _processes(count) as starmap:
+            yield Workers(starmap)
+    else:
+        yield Workers(here)
+
+
+@contextmanager
+def _processes(count: int) -> Iterator[Starmap]:
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
+    try:
+        yield lambda function, tasks: pool.map(function, *zip(*tasks, strict=True))
+    except BrokenExecutor:
+        raise UserError("A worker was killed, perhaps for memory. Run again to resume, with fewer workers=.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _follow_parent() -> None:
+    """Leaves Ctrl-C to the parent, and ends this worker if the parent is killed."""
+
+    def follow() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=follow, daemon=True).start()
+
+
+@contextmanager
+def _ray(address: str) -> Iterator[Starmap]:
+    try:
+        import ray
+    except ImportError:
+        raise UserError("ray= needs Ray: pip install 'k3train[ray]'.") from None
+
+    def starmap(function: Callable[..., T], tasks: Sequence[tuple]) -> Iterator[T]:
+        remote = ray.remote(function)
+        return map(ray.get, [remote.remote(*task) for task in tasks])
+
+    try:
+        connection = ray.init(address, logging_level="ERROR")
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"Cannot reach the Ray cluster at ray={address}: {error}") from None
+    with connection:
+        try:
+            yield starmap
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, UserError):
+                raise error.cause from None
+            raise

@@ -1,0 +1,133 @@
+"""Synthetic long-range tasks, written into real text. Each fills a row exactly and is one document.
+
+The notes that a task needs are spread evenly over the row and its questions come last, so no local span answers them.
+
+    needles   [code 4821 is 9041] ...                 [code 4821? 9041]
+    chains    [4821 to 0377] ... [0377 to 9041] ...   [4821 ends at? 9041]
+    sums      [box 4821 gets 3] ... [box 4821 gets 5] [box 4821? 8]
+    reorder   [part 0377] text ... [part 4821] text   [order? 4821 0377]
+"""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from k3train.data.arrays import bounds, flatten
+from k3train.data.store import Split, TokenStore
+
+MOST_NOTES = 512
+TOKENS_PER_NOTE = 256
+NUDGE = 24
+"""A note moves up to this many tokens on, to sit between lines or words."""
+
+
+class Sample(NamedTuple):
+    tokens: np.ndarray
+    """[length + 1]: end-of-text, the text, end-of-text. Inputs leave out the last, and labels the first."""
+    answers: np.ndarray
+    """[questions, 2]: where each answer starts and stops in `tokens`."""
+
+
+Questions = list[tuple[str, str]]
+Notes = list[list[str]]
+"""Groups of notes. Each group is scattered over its own stretch of the row."""
+
+
+def _keys(count: int, rng: np.random.Generator) -> list[str]:
+    digits = len(str(count)) + 1
+    return [f"{key:0{digits}}" for key in rng.choice(10**digits, count, replace=False)]
+
+
+def _needles(count: int, rng: np.random.Generator) -> tuple[Notes, Questions]:
+    pairs = list(zip(_keys(count, rng), _keys(count, rng), strict=True))
+    return [[f"code {key} is {value}"] for key, value in pairs], [(f"code {key}?", value) for key, value in pairs]
+
+
+def _chains(count: int, rng: np.random.Generator) -> tuple[Notes, Questions]:
+    hops = int(rng.integers(2, min(count // 2, 4) + 1)) if count >= 4 else 2
+    chains = np.array(_keys(max(count // hops, 2) * (hops + 1), rng)).reshape(-1, hops + 1)
+    notes = [[f"{chain[hop]} to {chain[hop + 1]}" for chain in chains] for hop in rng.permutation(hops)]
+    return notes, [(f"{chain[0]} ends at?", chain[-1]) for chain in chains]
+
+
+def _sums(count: int, rng: np.random.Generator) -> tuple[Notes, Questions]:
+    terms = int(rng.integers(2, min(count, 6) + 1))
+    boxes = _keys(count // terms, rng)
+    amounts = rng.integers(1, 10, (terms, len(boxes)))
+    notes = [[f"box {box} gets {amount}" for box, amount in zip(boxes, row, strict=True)] for row in amounts]
+    return notes, [(f"box {box}?", str(total)) for box, total in zip(boxes, amounts.sum(axis=0), strict=True)]
+
+
+SCATTERED: dict[str, Callable[[int, np.random.Generator], tuple[Notes, Questions]]] = {
+    "needles": _needles,
+    "chains": _chains,
+    "sums": _sums,
+}
+
+
+class Tasks:
+    def __init__(self, store: TokenStore, split: Split = "train") -> None:
+        self.text, self.vocabulary = store.split_tokens(split), store.vocabulary
+        self._spell_word = lru_cache(maxsize=None)(self.vocabulary.spell)
+        data, edges = flatten(self.vocabulary.pieces)
+        first = data.take(edges[:-1], mode="clip")
+        # How well a note goes before each token: best at a line's end, and never inside a character.
+        self._fitness = 2 * (first == 10) + (first == 32) - (first & 0xC0 == 0x80)
+
+    def sample(self, task: str, length: int, rng: np.random.Generator) -> Sample:
+        count = min(max(length // TOKENS_PER_NOTE, 2), MOST_NOTES)
+        if task == "reorder":
+            return self._reorder(min(max(count // 4, 3), 64), length, rng)
+        groups, questions = SCATTERED[task](count, rng)
+        notes = [self._spell(f"\n[{note}]\n") for group in groups for note in rng.permutation(group)]
+        ending, answers = self._ask([questions[i] for i in rng.permutation(len(questions))], length)
+        text = self._draw(length - 1 - len(ending) - sum(map(len, notes)), rng)
+        places = (np.arange(len(notes)) + rng.random(len(notes))) * len(text) / len(notes)
+        stretches = np.split(text, self._nudged(text, places.astype(np.int64)))
+        woven = [piece for pair in zip(stretches, [*notes, ending], strict=True) for piece in pair]
+        return self._document(woven, answers)
+
+    def _reorder(self, count: int, length: int, rng: np.random.Generator) -> Sample:
+        """Each part ends with the opening of the next, so the order is certain even where documents change."""
+        names = _keys(count, rng)
+        headings = [self._spell(f"\n[part {name}]\n") for name in names]
+        ending, answers = self._ask([("order?", " ".join(names))], length)
+        room = length - 1 - len(ending) - sum(map(len, headings))
+        overlap = min(room // (4 * count), 48)
+        text = self._draw(room - overlap * (count - 1), rng)
+        edges = np.arange(count + 1) * len(text) // count
+        if overlap > NUDGE:
+            edges[1:-1] = self._nudged(text, edges[1:-1])
+        parts = [(headings[i], text[edges[i] : edges[i + 1] + overlap]) for i in rng.permutation(count)]
+        return self._document([*(piece for part in parts for piece in part), ending], answers)
+
+    def _ask(self, questions: Questions, length: int) -> tuple[list[int], np.ndarray]:
+        """The tokens that end the sample, and where the answers will be."""
+        pieces = [self._spell(text) for question, answer in questions for text in (f"\n[{question}", f" {answer}", "]")]
+        edges = bounds(np.array([len(piece) for piece in pieces]))
+        edges += length - edges[-1]
+        return [token for piece in pieces for token in piece], np.stack([edges[1::3], edges[2::3]], axis=1)
+
+    def _spell(self, text: str) -> list[int]:
+        """Digit by digit, so that a number has the same tokens wherever it stands."""
+        return [token for word in re.split(r"(\d)", text) for token in self._spell_word(word)]
+
+    def _draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Running text from a random place, with a line break where one document follows another."""
+        start = int(rng.integers(len(self.text)))
+        start += int(self._fitness[self.text[start : start + NUDGE]].argmax())
+        text = self.text[start : start + count]
+        text = np.concatenate([text, np.resize(self.text[: count - len(text)], count - len(text))])
+        text[text == self.vocabulary.end_of_text] = self._spell("\n")[0]
+        return text
+
+    def _nudged(self, text: np.ndarray, places: np.ndarray) -> np.ndarray:
+        nearby = text.take(places[:, None] + np.arange(min(NUDGE, len(text) // (4 * len(places)) + 1)), mode="clip")
+        return np.sort(places + self._fitness[nearby].argmax(axis=1))
+
+    def _document(self, pieces: list, answers: np.ndarray) -> Sample:
+        end = [self.vocabulary.end_of_text]
+        return Sample(np.concatenate([end, *pieces, end], dtype=np.int32, casting="unsafe"), answers)

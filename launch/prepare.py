@@ -1,0 +1,46 @@
+"""Turn raw documents into a token store: read, filter, deduplicate and tokenise. The same command again resumes.
+
+    python launch/prepare.py input=books/ output=stores/books
+    python launch/prepare.py input='web/*.jsonl.zst' output=stores/web tokenizer=openai-community/gpt2 workers=16
+
+input=      a file, folder, glob or URI of Parquet, Arrow, JSONL, text, or Megatron or .npy tokens
+output=     the store's folder; train on it with data.path=
+tokenizer=  bytes (the default), bpe:SIZE, or a tokenizer.json or K3's tiktoken.model by path or hub name
+workers=    local processes (default: one per core), or ray=ADDRESS for a cluster
+
+docs/data.md lists every setting.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from k3train import cli
+
+
+def main(arguments: list[str]) -> None:
+    from k3train.config.load import load
+    from k3train.data.config import PrepareConfig
+    from k3train.data.prepare.build import build, plan
+
+    config, start = load(PrepareConfig, arguments), time.perf_counter()
+    folder = Path(config.output).expanduser()
+    try:
+        build(plan(config), folder, config.overwrite)
+    except KeyboardInterrupt:
+        sys.exit("Stopped. The same command resumes.")
+    report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+    print(
+        f"Kept {report['documents_kept']:,} of {report['documents_in']:,} documents and {report['tokens_kept']:,} of "
+        f"{report['tokens_in']:,} tokens ({report['tokens_held_out']:,} held out) "
+        f"in {time.perf_counter() - start:.1f} s."
+    )
+    for verb, reasons, unit in (("dropped", report["dropped"], "documents"), ("cut out", report["cuts"], "cuts")):
+        for reason, row in reasons.items():
+            print(f"  {verb} as {reason}: {row[unit]:,}, such as {row['examples'][0]['id']}")
+    print(f"The report is {folder / 'report.html'}. Train with data.path={folder}")
+
+
+if __name__ == "__main__":
+    cli.run(main, __doc__)
