@@ -28,9 +28,10 @@ from k3train.data.prepare.split import hold_out
 from k3train.data.prepare.workers import start_workers
 from k3train.errors import UserError, require
 
-REVISION = 1
+REVISION = 2
 """Raised whenever the same input and settings would give another store, so that old caches are not reused."""
 NOT_CONTENT = ("path", "held_out_path", "cache", "workers", "ray")
+AFTER_SHARDS = ("held_out_tokens", "max_removed", "deduplicate", "similarity")
 BPE_SAMPLE, BPE_PARTS = 64 << 20, 16
 
 
@@ -41,6 +42,8 @@ class Job(NamedTuple):
     held_out: Input | None
     key: str
     """Changes with the settings and with any input file's path, size or time."""
+    shards_key: str
+    """The same, without the settings that apply later. A job stopped for its losses need not read everything again."""
 
 
 def plan(config: DataConfig, built_in_bytes: int = 0) -> Job:
@@ -48,11 +51,16 @@ def plan(config: DataConfig, built_in_bytes: int = 0) -> Job:
     held_out = find_input(config.held_out_path, config.format) if config.held_out_path else None
     if config.scorer:
         load_scorer(config.scorer)
-    settings = [getattr(config, field.name) for field in fields(DataConfig) if field.name not in NOT_CONTENT]
     files = [found.files if isinstance(found, Input) else found for found in (input, held_out)]
     tokenizer_files = [hashlib.sha256(file.read_bytes()).digest() for file in tokenizer.local_files(config.tokenizer)]
-    key = hashlib.sha256(repr((store.VERSION, REVISION, settings, files, tokenizer_files)).encode()).hexdigest()
-    return Job(config, input, held_out, key[:16])
+
+    def key(*ignored: str) -> str:
+        settings = [getattr(config, field.name) for field in fields(DataConfig) if field.name not in ignored]
+        return hashlib.sha256(repr((store.VERSION, REVISION, settings, files, tokenizer_files)).encode()).hexdigest()[
+            :16
+        ]
+
+    return Job(config, input, held_out, key(*NOT_CONTENT), key(*NOT_CONTENT, *AFTER_SHARDS))
 
 
 def build(job: Job, folder: Path, overwrite: bool = False) -> None:
@@ -60,6 +68,7 @@ def build(job: Job, folder: Path, overwrite: bool = False) -> None:
     folder = folder.expanduser().absolute()
     if store.is_store(folder) and not overwrite and store.TokenStore(folder).manifest["key"] == job.key:
         return
+    is_new = not folder.exists()
     with _locked(folder):
         if store.is_store(folder) and not overwrite:
             require(
@@ -69,11 +78,16 @@ def build(job: Job, folder: Path, overwrite: bool = False) -> None:
             return
         for name in (store.MANIFEST, store.TOKENS, store.INDEX, store.VOCABULARY):
             (folder / name).unlink(missing_ok=True)  # a run that has the old files mapped keeps them
-        work = folder / f".work-{job.key}"
+        work = folder / f".work-{job.shards_key}"
         for stale in {*folder.glob(".work-*"), folder / "tokenizer"} - {work}:
             shutil.rmtree(stale, ignore_errors=True)
-        work.mkdir(exist_ok=True)
-        _run(job, work, folder)
+        work.mkdir(parents=True, exist_ok=True)
+        try:
+            _run(job, work, folder)
+        except UserError:
+            if is_new and not any(work.glob("shard-*")):
+                shutil.rmtree(folder)
+            raise
         shutil.rmtree(work)
 
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from k3train.data.arrays import bounds, flatten, stretches, unflatten
 from k3train.data.config import DataConfig
 from k3train.data.prepare import segments, truncation
+from k3train.data.prepare.boundaries import fit_run
 from k3train.data.prepare.shingles import MinHash, shingle, signatures, windows
 from k3train.errors import UserError, require
 
@@ -93,7 +94,7 @@ def _find_junk(
     for run in np.flatnonzero(is_junk & ~is_dropped[owner[firsts]]):
         document = int(owner[firsts[run]])
         text = data[edges[document] : edges[document + 1]]
-        start, stop = _fit(text, *(places[[firsts[run], lasts[run]]] - edges[document]))
+        start, stop = fit_run(text, *(places[[firsts[run], lasts[run]]] - edges[document]))
         if cuts and cuts[-1].document == document:
             start = max(start, cuts[-1].stop)
         if start < stop:
@@ -104,37 +105,6 @@ def _find_junk(
 def _leading(votes: np.ndarray) -> np.ndarray:
     """The first rule with at least half as many votes as any."""
     return np.argmax(2 * votes >= votes.max(axis=0), axis=0)
-
-
-def _fit(text: np.ndarray, start: int, stop: int) -> tuple[int, int]:
-    """Moves a run's ends from its segments' edges to where the junk really starts and stops.
-
-    Each end goes where byte pairs stop resembling the text outside and start resembling the run, by likelihood.
-    """
-    reach, half = segments.SEGMENT * 3 // 2, (stop - start) // 2
-    ends = []
-    for end, inward in ((start, 1), (stop, -1)):
-
-        def stretch(near: int, far: int, end: int = end, inward: int = inward) -> np.ndarray:
-            """The positions from `near` to `far` bytes inside this end, in that order."""
-            places = end + inward * np.arange(near, far)
-            return places[(places >= 0) & (places <= len(text))]
-
-        zone = stretch(-reach, min(half, reach // 2))
-        outside, inside = stretch(-4 * reach, -reach // 3), stretch(min(half, reach) // 4, min(2 * half, 4 * reach))
-        if end in (0, len(text)) and len(outside) == 0:
-            ends.append(int(end))
-            continue
-        good, junk = (np.bincount(_pairs(text, places), minlength=4096) + 0.25 for places in (outside, inside))
-        odds = np.log(good / good.sum() * junk.sum() / junk)[_pairs(text, zone)]
-        at_line = (text.take(zone - 1, mode="clip") == 10) | (zone == 0) | (zone == len(text))
-        in_character = (text.take(zone, mode="clip") & 0xC0 == 0x80) & (zone < len(text))
-        ends.append(int(zone[np.argmax(np.where(in_character, -np.inf, np.cumsum(odds) + 12 * at_line))]))
-    return ends[0], ends[1]
-
-
-def _pairs(text: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return (text.take(places, mode="clip").astype(np.int64) * 67 + text.take(places - 1, mode="clip")) % 4096
 
 
 def _without(data: np.ndarray, edges: np.ndarray, cuts: list[Cut]) -> pa.LargeBinaryArray:

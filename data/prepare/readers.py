@@ -88,6 +88,7 @@ def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table]:
     file = part.files[0]
     schema = pa.schema(dict.fromkeys([config.text_column, config.id_column, config.source_column], pa.large_string()))
     options = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
+    is_first = not part.start
     for block in _blocks(part, config):
         table = None
         with suppress(pa.ArrowInvalid):
@@ -98,7 +99,12 @@ def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table]:
             del block
             yield _from_columns(table, file, config)
         else:
-            yield pa.Table.from_pylist([_json_record(line, file, config) for line in block.splitlines()], RECORDS)
+            records = [_json_record(line, file, config) for line in block.removesuffix(b"\n").split(b"\n")]
+            if is_first and not any("text" in record for record in records):  # say so now, not terabytes later
+                for line, record in enumerate(records, 1):
+                    require(record["problem"] == BLANK, f"No text is found in {file.path}:{line}: {record['problem']}.")
+            yield pa.Table.from_pylist(records, RECORDS)
+        is_first = False
 
 
 def _blocks(part: Part, config: DataConfig) -> Iterator[bytes]:

@@ -1,13 +1,20 @@
 """Small made-up corpora and stores for the data tests."""
 
+import importlib
+import inspect
 import json
+import tempfile
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from k3train.data import TokenStore, store
 from k3train.data.arrays import bounds
+from k3train.data.config import DataConfig
+from k3train.data.prepare.build import build, plan
 
 
 @cache
@@ -60,3 +67,32 @@ def numbered_store(folder, sizes, sources=None, held_out=0):
     }
     (folder / store.MANIFEST).write_text(json.dumps(manifest))
     return TokenStore(folder)
+
+
+def prepared(path, output=None, **settings):
+    """Prepares a store beside the input. Nothing is held out unless the settings ask for it."""
+    config = DataConfig(**{"path": str(path), "held_out_tokens": 0, **settings})
+    output = output or Path(tempfile.mkdtemp(prefix=".store", dir=Path(str(path).removeprefix("file://")).parent))
+    build(plan(config), output)
+    return TokenStore(output)
+
+
+def report(token_store):
+    return json.loads((token_store.folder / "report.json").read_text())
+
+
+def dropped(token_store, name="dropped"):
+    return pq.read_table(token_store.folder / f"{name}.parquet").to_pylist()
+
+
+def ideographs(size, seed):
+    """About `size` bytes of made-up text in a script without spaces."""
+    rng = np.random.default_rng(seed)
+    odds = 1 / np.arange(10, 3010)
+    characters = 0x4E00 + rng.choice(3000, size // 3, p=odds / odds.sum())
+    marks = rng.choice([0, 0xFF0C, 0x3002], len(characters), p=[0.9, 0.07, 0.03])
+    return "".join(map(chr, np.where(marks, marks, characters).tolist())) + "。\n"
+
+
+def source_code(*modules):
+    return "".join(inspect.getsource(importlib.import_module(module)) for module in modules)

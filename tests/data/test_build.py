@@ -1,0 +1,129 @@
+"""Preparation as a whole: the same bytes however it is run, stopped or resumed."""
+
+import random
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from k3train.data import TokenStore
+from k3train.data.config import DataConfig
+from k3train.data.prepare import build, parts, shard
+from k3train.errors import UserError
+from tests.data.corpora import prepared, prose, texts, write_jsonl
+from tests.data.junk import JUNK, edited
+
+SETTINGS = {"tokenizer": "bpe:400", "held_out_tokens": 2000}
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    """Four files with copies across them, junk and a bad record."""
+    folder, rng = tmp_path_factory.mktemp("build") / "in", random.Random(0)
+    for i in range(4):
+        copy = edited(prose(5000, 99), 0.01, rng)
+        spliced = prose(9000, 50 + i) + JUNK["encoded"]["hex"](3000, rng, "")
+        write_jsonl(folder / f"part-{i}.jsonl", [*(prose(900, 10 * i + j) for j in range(10)), copy, spliced, {}])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def expected(corpus):
+    return contents(prepared(corpus, workers=1, **SETTINGS).folder)
+
+
+def test_any_number_of_workers_gives_the_same_bytes(corpus, expected):
+    assert contents(prepared(corpus, workers=2, **SETTINGS).folder) == expected
+
+
+def test_a_ray_cluster_gives_the_same_bytes(corpus, expected, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on the loopback address
+    cluster = pytest.importorskip("ray.cluster_utils").Cluster()
+    try:
+        cluster.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1")
+        cluster.add_node(num_cpus=1, node_ip_address="127.0.0.1")
+        assert contents(prepared(corpus, ray=cluster.address, **SETTINGS).folder) == expected
+        with pytest.raises(UserError, match="one number for each"):
+            prepared(corpus, ray=cluster.address, scorer="builtins:len")
+    finally:
+        cluster.shutdown()
+
+
+def test_the_size_of_parts_changes_no_token(corpus, monkeypatch):
+    whole = prepared(corpus, held_out_tokens=2000)
+    monkeypatch.setattr(parts, "SMALLEST_PART", 3000)
+    assert prepared(corpus, held_out_tokens=2000).fingerprint == whole.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "calls", "shards_left"),
+    [(shard, "write_table", 2, 2), (build, "hold_out", 0, 0), (build, "account", 0, 0), (build.os, "fsync", 1, 0)],
+)
+def test_an_interrupted_preparation_resumes_to_the_same_bytes(
+    tmp_path, corpus, expected, module, name, calls, shards_left
+):
+    original, allowed, written = getattr(module, name), iter(range(calls)), []
+
+    def interrupted(*arguments):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        return original(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(module, name, interrupted)
+        prepared(corpus, tmp_path, **SETTINGS)
+    with pytest.raises(UserError):
+        TokenStore(tmp_path)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "write_shard", lambda *task: written.append(shard.write_shard(*task)))
+        assert contents(prepared(corpus, tmp_path, **SETTINGS).folder) == expected
+    assert len(written) == shards_left
+
+
+def test_shards_of_input_that_has_since_changed_are_not_reused(tmp_path, monkeypatch):
+    path = write_jsonl(tmp_path / "a.jsonl", ["Old."])
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(build, "hold_out", lambda *arguments: 1 / 0)
+        prepared(path, tmp_path / "out")
+    assert texts(prepared(write_jsonl(path, ["Newer."]), tmp_path / "out")) == ["Newer."]
+
+
+def test_nothing_is_overwritten_unasked(tmp_path):
+    path = write_jsonl(tmp_path / "in" / "a.jsonl", ["Old."])
+    old = prepared(path, tmp_path / "out")
+    with pytest.raises(UserError, match="overwrite=true"):
+        prepared(write_jsonl(path, ["Newer."]), tmp_path / "out")
+    with pytest.raises(UserError, match="not a token store"):
+        build.build(build.plan(DataConfig(path=str(path))), path.parent, overwrite=True)
+    build.build(build.plan(DataConfig(path=str(path))), tmp_path / "out", overwrite=True)
+    assert (texts(old), texts(TokenStore(tmp_path / "out"))) == (["Old."], ["Newer."])
+
+
+def test_a_document_larger_than_a_part_needs_memory_for_little_more_than_its_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "SMALLEST_PART", 1 << 20)
+    text = prose(1_100_000, 0) * 30
+    (tmp_path / "huge.txt").write_text(text)
+    tracemalloc.start()
+    store = prepared(tmp_path / "huge.txt")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert texts(store) == [text]
+    assert peak < 2.5 * len(text)
+
+
+def test_the_command_prepares_and_words_its_errors(tmp_path, corpus):
+    def run(*arguments):
+        script = Path(__file__).parents[2] / "launch/prepare.py"
+        return subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+
+    assert "Kept 45 of 52 documents" in run(f"input={corpus}", f"output={tmp_path}/out").stdout
+    refused = run(f"input={corpus}", f"output={tmp_path}/refused", "text_column=body")
+    assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+    assert not (tmp_path / "refused").exists()

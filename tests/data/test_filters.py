@@ -1,0 +1,146 @@
+import random
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from k3train.data.arrays import Marks
+from k3train.data.config import DataConfig
+from k3train.data.prepare.filters import filter_batch
+from k3train.errors import UserError
+from tests.data.corpora import dropped, ideographs, prepared, prose, report, source_code, texts, write_jsonl
+from tests.data.junk import JUNK
+
+KINDS = [(reason, name) for reason, makers in JUNK.items() for name in makers]
+CYRILLIC = {ord("a") + i: 0x430 + i for i in range(26)}
+
+
+@cache
+def good(kind, size=30_000):
+    if kind == "code":
+        return source_code("argparse", "difflib", "threading")[:size].rpartition("\n")[0] + "\n"
+    return (
+        ideographs(size, 0)
+        if kind == "ideographs"
+        else prose(size, 0).translate(CYRILLIC if kind == "cyrillic" else {})
+    )
+
+
+def filtered(*documents, **settings):
+    return filter_batch(pa.array([text.encode() for text in documents], pa.large_binary()), DataConfig(**settings))
+
+
+@given(st.lists(st.booleans(), max_size=300))
+def test_marks_count_like_a_running_sum(mask):
+    assert Marks(np.array(mask, bool)).before(np.arange(len(mask) + 1)).tolist() == np.cumsum([0, *mask]).tolist()
+
+
+@pytest.mark.parametrize("size", [100, 3000, 1_500_000])
+@pytest.mark.parametrize("kind", ["prose", "code", "ideographs", "cyrillic"])
+def test_good_text_passes_unchanged_at_any_length(kind, size):
+    result = filtered(good(kind, size))
+    assert (result.reasons, result.texts.to_pylist()) == ([None], [good(kind, size).encode()])
+
+
+@pytest.mark.parametrize(("reason", "name"), KINDS)
+def test_junk_is_dropped_with_its_reason_unless_its_filter_is_off(reason, name):
+    junk = JUNK[reason][name](20_000, random.Random(0), good("prose"))
+    assert filtered(good("code"), junk, good("prose")).reasons == [None, reason, None]
+    assert filtered(junk, filters=[]).reasons == [None]
+
+
+@pytest.mark.parametrize(("reason", "name"), KINDS)
+@pytest.mark.parametrize("kind", ["code", "ideographs"])
+def test_junk_is_cut_out_of_a_good_document(reason, name, kind):
+    before, after = good(kind).encode(), prose(20_000, 1).encode()
+    junk = JUNK[reason][name](12_000, random.Random(0), good("prose")).encode()
+    text = before + junk + after
+    result = filtered("A neighbour.", text.decode())
+    (cut,) = result.cuts
+    assert (cut.document, cut.reason, result.reasons) == (1, reason, [None, None])
+    assert result.texts.to_pylist() == [b"A neighbour.", text[: cut.start] + text[cut.stop :]]
+    first_rounds = 1200 if reason == "looping" else 0  # a loop shows only from its third round
+    assert -100 < cut.start - len(before) < 100 + first_rounds
+    assert abs(cut.stop - len(before + junk)) < 100
+
+
+@given(
+    st.lists(
+        st.lists(st.sampled_from(["", " ", "é", "\0", "ab", "\n", "天", "7:"]), max_size=4), min_size=1, max_size=4
+    ),
+    st.integers(1, 1500),
+)
+def test_any_text_comes_through_whole_or_less_its_cuts(pieces, times):
+    documents = [
+        good("ideographs", 9000) * (i % 2) + "".join(piece * times for piece in some) for i, some in enumerate(pieces)
+    ]
+    result = filtered(*documents)
+    for i, text in enumerate(documents):
+        expected = bytearray(text.encode())
+        for cut in reversed([cut for cut in result.cuts if cut.document == i]):
+            del expected[cut.start : cut.stop]
+        assert result.texts[i].as_py().decode() == expected.decode()
+        assert filtered(text).reasons == [result.reasons[i]]
+
+
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [
+        ("She opened the door and looked at the interrup", "truncated"),
+        ("She opened the door, and then she looked at the garden,", "truncated"),
+        ("    total = add(first, second", "truncated"),
+        ("The end of it. [output truncated]\n", "truncated"),
+        ("A broken character \ufffd", "truncated"),
+        ("She closed the door.", None),
+        ("She closed the door.\nJane Doe", None),
+        ("def f(total):\n    return total", None),
+        ("See https://example.org/page", None),
+    ],
+)
+def test_a_cut_off_file_is_told_from_a_finished_one(ending, reason):
+    assert filtered(good("prose") + ending).reasons == [reason]
+
+
+def test_a_source_that_was_cut_to_size_is_kept(tmp_path):
+    chunks = [prose(4000, seed) + "and so it wen" for seed in range(4)]
+    records = [{"text": text, "source": "chunks"} for text in chunks[1:]] + [chunks[0], good("prose")]
+    assert [row["source"] for row in dropped(prepared(write_jsonl(tmp_path / "books.jsonl", records)))] == ["books"]
+
+
+def test_losing_most_of_a_source_stops_with_its_name(tmp_path):
+    log = JUNK["log"]["service"](5000, random.Random(0), good("prose"))
+    path = write_jsonl(tmp_path / "a.jsonl", [good("prose"), {"text": log, "source": "servers"}])
+    with pytest.raises(UserError, match=r"100% of source 'servers'.*'log'.*filters=\[binary,encoded,looping"):
+        prepared(path)
+    assert texts(prepared(path, max_removed=1)) == [good("prose")]
+
+
+def shortness(documents):
+    return [1 / len(text) for text in documents]
+
+
+def test_a_users_scorer_drops_documents(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["One.", "Two.", "Three.", "Six."])
+    store = prepared(path, scorer=f"{__name__}:shortness", min_score=0.2)
+    assert (texts(store), dropped(store)[0]["reason"]) == (["One.", "Two.", "Six."], "scorer")
+    with pytest.raises(UserError, match="Cannot load scorer"):
+        prepared(path, scorer=f"{__name__}:missing")
+    with pytest.raises(UserError, match="one number for each"):
+        prepared(path, scorer="builtins:len")
+
+
+def test_every_token_is_accounted_for_and_the_page_shows_why(tmp_path):
+    blob = JUNK["encoded"]["base64"](6000, random.Random(0), "")
+    documents = [good("prose") + blob + good("code"), good("ideographs"), good("ideographs"), "<script>\0" * 50]
+    store = prepared(write_jsonl(tmp_path / "a.jsonl", documents), held_out_tokens=1000)
+    totals, (cut,) = report(store), dropped(store, "cuts")
+    assert totals["tokens_in"] == totals["bytes_in"] == len("".join(documents).encode())
+    assert totals["tokens_kept"] == len("".join(texts(store) + texts(store, "held_out")).encode())
+    assert totals["tokens_in"] - totals["tokens_kept"] == cut["tokens"] + sum(row["tokens"] for row in dropped(store))
+    assert (cut["id"], cut["start"], cut["excerpt"]) == ("a.jsonl:1", len(good("prose")), blob[:200])
+    page = (store.folder / "report.html").read_text()
+    assert all(word in page for word in ("duplicate", "binary", "encoded", "&lt;script&gt;"))
+    assert "<script>" not in page
