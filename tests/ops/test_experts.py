@@ -54,7 +54,7 @@ def test_reference_is_the_formula_in_fp64(routing):
 @given(st.sampled_from([*ROUTINGS, "all absent"]), st.integers(0, 400), st.sampled_from([1, 5, 32, 896]))
 def test_grouping_is_a_stable_sort_padded_to_whole_tiles(routing, tokens, experts):
     chosen, weights = routes(routing, tokens, experts, 3), torch.rand(tokens, 3, device=DEVICE)
-    groups, pairs, owners, edges = group_pairs(chosen, weights, experts), [], [], [0]
+    groups, pairs, owners, edges = group_pairs(chosen, weights, experts, int((chosen >= 0).sum())), [], [], [0]
     for expert in range(experts):
         own = (chosen.flatten() == expert).nonzero().flatten().tolist()
         pairs += own + [None] * (-len(own) % TILE.value)
@@ -125,8 +125,22 @@ def test_kernel_adds_into_lasting_gradient_sums():
         assert grad.any() and torch.equal(matrix.grad, 2 * grad)
 
 
-def test_kernel_never_reads_a_token_without_pairs():
+@pytest.mark.parametrize("experts", [reference.experts, kernel.experts], ids=["reference", "kernel"])
+@pytest.mark.parametrize("routing", ["some absent", "one expert"])
+def test_borrowed_experts_continue_the_stack(experts, routing):
+    def in_two_stacks(gate_up, down, **rest):
+        pairs = int((rest["chosen"] >= 0).sum())
+        return experts(gate_up=gate_up[:3], down=down[:3], borrowed=(gate_up[3:], down[3:]), pairs=pairs, **rest)
+
+    inputs = case(500, 40, 24, 6, 3, routing)
+    inputs["chosen"][:30, 0] = 1
+    assert_matches(in_two_stacks, reference.experts, inputs)
+
+
+def test_tokens_and_experts_without_pairs_may_hold_nan():
     inputs = case(50, 16, 24, 3, 2)
+    inputs["chosen"][inputs["chosen"] == 1] = -1
+    inputs["gate_up"].data[1], inputs["down"].data[1] = torch.nan, torch.nan
     inputs["chosen"][::7], inputs["x"].data[::7], inputs["weights"].data[::7] = -1, torch.nan, torch.nan
     assert_matches(kernel.experts, reference.experts, inputs)
 

@@ -7,6 +7,7 @@ Shapes: T tokens, K experts a token, E experts, R rows, L the rows' width, C chu
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -33,14 +34,20 @@ class Groups(NamedTuple):
     def rows(self) -> int:
         return len(self.token_of_row)
 
+    def by_stack(self, stacks: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each of several equal stacks of matrices, which together hold the experts in order, with its own edges."""
+        for i, stack in enumerate(stacks):
+            yield stack, self.edges[i * len(stack) : (i + 1) * len(stack) + 1]
+
 
 def group_pairs(
     chosen: Tensor,  # [T, K] int32: an expert, or -1 for no pair
     weights: Tensor,  # [T, K] fp32
     experts: int,
+    most_pairs: int,  # a bound on the entries of `chosen` that are not -1
 ) -> Groups:
     pairs, block_e, new = chosen.numel(), max(WARP.value, triton.next_power_of_2(experts)), chosen.new_empty
-    tiles, chunks = triton.cdiv(pairs, TILE.value) + experts, max(1, triton.cdiv(pairs, CHUNK.value))
+    tiles, chunks = triton.cdiv(most_pairs, TILE.value) + experts, max(1, triton.cdiv(pairs, CHUNK.value))
     rows, counts = tiles * TILE.value, new(block_e * chunks)
     groups = Groups(new(chosen.shape), new(rows), weights.new_empty(rows), new(tiles), new(experts + 1))
     _count[(chunks,)](chosen, counts, pairs, block_e, num_warps=1)

@@ -6,6 +6,7 @@ Backward keeps only the latents, the routing and the pre-activations. With `a` a
 Shapes: T tokens, K experts a token, E experts, L latent width, W an expert's hidden width.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,34 +19,43 @@ from k3train.ops.grads import grad_sum
 
 
 def experts(
-    x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor, caps: tuple[float, float]
+    x: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    caps: tuple[float, float],
+    pairs: int | None = None,
+    borrowed: Sequence[Tensor] = (),
 ) -> Tensor:
     _, latent, width = down.shape
     if latent % 8 or width % 8:
         raise ValueError(f"The experts' kernels take widths that are multiples of 8, not {latent} and {width}.")
-    return _Experts.apply(*(tensor.contiguous() for tensor in (x, weights, chosen, gate_up, down)), caps)
+    tensors = (tensor.contiguous() for tensor in (x, weights, chosen, gate_up, down, *borrowed))
+    return _Experts.apply(caps, chosen.numel() if pairs is None else pairs, *tensors)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, chosen: Tensor, gate_up: Tensor, down: Tensor, caps: tuple[float, float]
+        ctx: Any, caps: tuple[float, float], pairs: int, x: Tensor, weights: Tensor, chosen: Tensor, *stacks: Tensor
     ) -> Tensor:
-        groups = group_pairs(chosen, weights, len(down))
-        both, hidden = activate(x, gate_up, groups, caps)
+        gate_ups, downs = stacks[::2], stacks[1::2]
+        groups = group_pairs(chosen, weights, sum(map(len, downs)), pairs)
+        both, hidden = activate(x, gate_ups, groups, caps)
         ctx.save_for_backward(x, both, *groups)
-        ctx.matrices, ctx.caps = (gate_up, down), caps
-        return sum_rows(multiply(hidden, down.mT, groups), groups.row_of_pair, weights)
+        ctx.stacks, ctx.caps = stacks, caps
+        return sum_rows(multiply(hidden, [down.mT for down in downs], groups), groups.row_of_pair, weights)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        (x, both, *routing), (gate_up, down) = ctx.saved_tensors, ctx.matrices
-        groups, d_out = Groups(*routing), d_out.contiguous()
-        (gate_up_sum, d_gate_up), (down_sum, d_down) = grad_sum(gate_up), grad_sum(down)
-        d_both, weighted_hidden, d_weight_of_row = activate_backward(d_out, down, both, groups, ctx.caps)
+        x, both, *routing = ctx.saved_tensors
+        gate_ups, downs, groups, d_out = ctx.stacks[::2], ctx.stacks[1::2], Groups(*routing), d_out.contiguous()
+        sums, d_stacks = zip(*map(grad_sum, ctx.stacks), strict=True)
+        d_both, weighted_hidden, d_weight_of_row = activate_backward(d_out, downs, both, groups, ctx.caps)
         d_weights = sum_rows(d_weight_of_row[:, None], groups.row_of_pair.view(-1, 1)).view_as(groups.row_of_pair)
-        add_outer_products(down_sum, d_out, weighted_hidden, groups)
+        add_outer_products(sums[1::2], d_out, weighted_hidden, groups)
         del weighted_hidden  # the rows of d_x can take its memory
-        add_outer_products(gate_up_sum.mT, x, d_both, groups)
-        d_x = sum_rows(multiply(d_both, gate_up, groups), groups.row_of_pair)
-        return d_x, d_weights, None, d_gate_up, d_down, None
+        add_outer_products([total.mT for total in sums[::2]], x, d_both, groups)
+        d_x = sum_rows(multiply(d_both, gate_ups, groups), groups.row_of_pair)
+        return None, None, d_x, d_weights, None, *d_stacks

@@ -1,9 +1,10 @@
 """Multiplies each tile of grouped rows by its expert's matrix, with the gather and SiTU folded in.
 
 Shapes: T tokens, E experts, R grouped rows, L latent width, W an expert's hidden width. A product sums over D and has
-N columns.
+N columns. The experts' matrices come in one or more stacks of E.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,59 +23,77 @@ STREAM = [16, 5]  # elements a thread, and pipeline stages, in the backward pass
 
 def activate(
     x: Tensor,  # [T, L]
-    gate_up: Tensor,  # [E, 2W, L]
+    gate_ups: Sequence[Tensor],  # each [E, 2W, L]
     groups: Groups,
     caps: tuple[float, float],
 ) -> tuple[Tensor, Tensor]:  # the pre-activations [R, 2W] and their SiTU [R, W]
-    latent, width = x.shape[1], gate_up.shape[1] // 2
+    latent, width = x.shape[1], gate_ups[0].shape[1] // 2
     tiling = tiling_for("activate", x.device, width, latent)
     both, hidden = x.new_empty(groups.rows, 2 * width), x.new_empty(groups.rows, width)
-    matrices = in_blocks(gate_up.view(-1, width, latent), 2, tiling.columns, tiling.step)
-    outputs = (in_blocks(out, TILE.value, tiling.columns) for out in (*both.chunk(2, 1), hidden))
-    _launch(_activate, tiling, groups, latent, width, x, groups.token_of_row, matrices, *outputs, caps)
+    outputs = [in_blocks(out, TILE.value, tiling.columns) for out in (*both.chunk(2, 1), hidden)]
+    launch = _launcher(_activate, tiling, groups, latent, width)
+    for gate_up, edges in groups.by_stack(gate_ups):
+        matrices = in_blocks(gate_up.view(-1, width, latent), 2, tiling.columns, tiling.step)
+        launch(edges, x, groups.token_of_row, matrices, *outputs, caps)
     return both, hidden
 
 
 def multiply(
     rows: Tensor,  # [R, D]
-    matrices: Tensor,  # [E, D, N], which may be a transposed view
+    stacks: Sequence[Tensor],  # each [E, D, N], which may be a transposed view
     groups: Groups,
 ) -> Tensor:  # [R, N]
-    _, depth, width = matrices.shape
+    _, depth, width = stacks[0].shape
     tiling = tiling_for("multiply", rows.device, width, depth)
     out = rows.new_empty(groups.rows, width)
-    if transposed := matrices.stride(1) == 1:
-        right = in_blocks(matrices.mT, 1, tiling.columns, tiling.step)
-    else:
-        right = in_blocks(matrices, 1, tiling.step, tiling.columns)
     left, stored = in_blocks(rows, TILE.value, tiling.step), in_blocks(out, TILE.value, max(64, tiling.columns // 2))
-    _launch(_multiply, tiling, groups, depth, width, left, right, stored, transposed)
+    launch = _launcher(_multiply, tiling, groups, depth, width)
+    for stack, edges in groups.by_stack(stacks):
+        if transposed := stack.stride(1) == 1:
+            right = in_blocks(stack.mT, 1, tiling.columns, tiling.step)
+        else:
+            right = in_blocks(stack, 1, tiling.step, tiling.columns)
+        launch(edges, left, right, stored, transposed)
     return out
 
 
 def activate_backward(
     d_out: Tensor,  # [T, L]
-    down: Tensor,  # [E, L, W]
+    downs: Sequence[Tensor],  # each [E, L, W]
     both: Tensor,  # [R, 2W]
     groups: Groups,
     caps: tuple[float, float],
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `both`, SiTU's output times each row's weight [R, W], and that weight's gradient [R]."""
-    _, latent, width = down.shape
+    _, latent, width = downs[0].shape
     tiling = tiling_for("activate_backward", both.device, width, latent)
     d_both, hidden = torch.empty_like(both), both.new_empty(groups.rows, width)
     d_weight = groups.weight_of_row.new_empty(triton.cdiv(width, tiling.columns), groups.rows)
-    inputs = d_out, groups.token_of_row, groups.weight_of_row, in_blocks(down, 1, tiling.step, tiling.columns), both
-    outputs, stream = (d_both, hidden, d_weight), (STREAM[0] * 32 * tiling.warps // tiling.columns, STREAM[1])
-    _launch(_activate_backward, tiling, groups, latent, width, *inputs, *outputs, groups.rows, caps, *stream)
+    stream = STREAM[0] * 32 * tiling.warps // tiling.columns, STREAM[1]
+    launch = _launcher(_activate_backward, tiling, groups, latent, width)
+    for down, edges in groups.by_stack(downs):
+        inputs = d_out, groups.token_of_row, groups.weight_of_row, in_blocks(down, 1, tiling.step, tiling.columns), both
+        launch(edges, *inputs, d_both, hidden, d_weight, groups.rows, caps, *stream)
     return d_both, hidden, d_weight.sum(0)
 
 
-def _launch(kernel: Any, tiling: Tiling, groups: Groups, depth: int, width: int, *arguments: Any) -> None:
+def _launcher(kernel: Any, tiling: Tiling, groups: Groups, depth: int, width: int) -> Callable[..., None]:
+    """Runs a product over the tiles between some edges. It supplies the arguments that all three kernels end with."""
     across = triton.cdiv(width, tiling.columns)
     programs = tiling.resident * card(groups.edges.device).processors or len(groups.expert_of_tile) * across
     sizes = depth, width, tiling.step, tiling.columns, across, tiling.resident > 0
-    kernel[(programs,)](*arguments, groups.expert_of_tile, groups.edges[-1:], *sizes, **tiling.options)
+
+    def launch(edges: Tensor, *arguments: Any) -> None:
+        kernel[(programs,)](*arguments, groups.expert_of_tile, edges, len(edges) - 1, *sizes, **tiling.options)
+
+    return launch
+
+
+@triton.jit
+def _tiles(edges: tl.tensor, E: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first tile of these experts, and how many they have."""
+    first = tl.load(edges)
+    return first, tl.load(edges + E) - first
 
 
 @triton.jit
@@ -83,7 +102,7 @@ def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
 
 
-@triton.jit(do_not_specialize_on_alignment=["tiles_used"])
+@triton.jit(do_not_specialize_on_alignment=["edges"])
 def _activate(
     x: tl.tensor,  # [T, D]
     token_of_row: tl.tensor,
@@ -93,7 +112,8 @@ def _activate(
     hidden: "Blocks",  # [R, N]
     CAPS: tl.constexpr,
     expert_of_tile: tl.tensor,
-    tiles_used: tl.tensor,
+    edges: tl.tensor,
+    E: tl.constexpr,
     D: tl.constexpr,
     N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -101,10 +121,10 @@ def _activate(
     ACROSS: tl.constexpr,
     RESIDENT: tl.constexpr,
 ) -> None:
-    tiles = tl.load(tiles_used)
+    first, tiles = _tiles(edges, E)
     for block in tl.range(tl.program_id(0), tiles * ACROSS, tl.num_programs(0), flatten=RESIDENT):
         tile, strip = block_at(block, tiles, ACROSS)
-        row, column, expert = tile * TILE, strip * BLOCK_N, tl.load(expert_of_tile + tile)
+        row, column, expert = (first + tile) * TILE, strip * BLOCK_N, tl.load(expert_of_tile + first + tile) % E
         token = tl.load(token_of_row + row + tl.arange(0, TILE))
         total = tl.zeros([TILE, 2 * BLOCK_N], tl.float32)
         for start in range(0, D, BLOCK_D):
@@ -116,14 +136,15 @@ def _activate(
         store_block(hidden, [row, column], situ(gate, up, CAPS)[0])
 
 
-@triton.jit(do_not_specialize_on_alignment=["tiles_used"])
+@triton.jit(do_not_specialize_on_alignment=["edges"])
 def _multiply(
     rows: "Blocks",  # [R, D]
     matrices: "Blocks",  # [E, D, N], or [E, N, D] if TRANSPOSED
     out: "Blocks",  # [R, N]
     TRANSPOSED: tl.constexpr,
     expert_of_tile: tl.tensor,
-    tiles_used: tl.tensor,
+    edges: tl.tensor,
+    E: tl.constexpr,
     D: tl.constexpr,
     N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -131,10 +152,10 @@ def _multiply(
     ACROSS: tl.constexpr,
     RESIDENT: tl.constexpr,
 ) -> None:
-    tiles = tl.load(tiles_used)
+    first, tiles = _tiles(edges, E)
     for block in tl.range(tl.program_id(0), tiles * ACROSS, tl.num_programs(0), flatten=RESIDENT):
         tile, strip = block_at(block, tiles, ACROSS)
-        row, column, expert = tile * TILE, strip * BLOCK_N, tl.load(expert_of_tile + tile)
+        row, column, expert = (first + tile) * TILE, strip * BLOCK_N, tl.load(expert_of_tile + first + tile) % E
         total = tl.zeros([TILE, BLOCK_N], tl.float32)
         for start in range(0, D, BLOCK_D):
             if TRANSPOSED:
@@ -150,7 +171,7 @@ def _multiply(
             store_block(out, [row, column + BLOCK_N // 2], right)
 
 
-@triton.jit(do_not_specialize_on_alignment=["tiles_used"])
+@triton.jit(do_not_specialize_on_alignment=["edges"])
 def _activate_backward(
     d_out: tl.tensor,  # [T, D]
     token_of_row: tl.tensor,
@@ -165,7 +186,8 @@ def _activate_backward(
     SLICE: tl.constexpr,
     STAGES: tl.constexpr,
     expert_of_tile: tl.tensor,
-    tiles_used: tl.tensor,
+    edges: tl.tensor,
+    E: tl.constexpr,
     D: tl.constexpr,
     N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -174,11 +196,11 @@ def _activate_backward(
     RESIDENT: tl.constexpr,
 ) -> None:
     tl.static_assert(not RESIDENT)
-    tiles = tl.load(tiles_used)
+    first, tiles = _tiles(edges, E)
     if tl.program_id(0) >= tiles * ACROSS:
         return
     tile, strip = block_at(tl.program_id(0), tiles, ACROSS)
-    top, expert = tile.to(tl.int64) * TILE, tl.load(expert_of_tile + tile)
+    top, expert = (first + tile).to(tl.int64) * TILE, tl.load(expert_of_tile + first + tile) % E
     token = tl.load(token_of_row + top + tl.arange(0, TILE))
     total = tl.zeros([TILE, BLOCK_N], tl.float32)
     for start in range(0, D, BLOCK_D):
@@ -191,8 +213,8 @@ def _activate_backward(
     inside = (column < N) | (N % BLOCK_N == 0)
     tl.store(hidden + (top + tl.arange(0, TILE)[:, None]) * N + column, total, inside)
     tl.debug_barrier()
-    for first in tl.range(0, TILE, SLICE, num_stages=STAGES):
-        row = top + first + tl.arange(0, SLICE)[:, None]
+    for offset in tl.range(0, TILE, SLICE, num_stages=STAGES):
+        row = top + offset + tl.arange(0, SLICE)[:, None]
         weight = tl.load(weight_of_row + row)
         d_weighted = tl.load(hidden + row * N + column, inside, 0.0).to(tl.float32)
         gate = tl.load(both + row * 2 * N + column, inside, 0.0).to(tl.float32)

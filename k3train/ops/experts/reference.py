@@ -3,6 +3,8 @@
 Shapes: T tokens, K experts a token, E experts, L latent width, W an expert's hidden width.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,14 +19,18 @@ def experts(
     gate_up: Tensor,  # [E, 2W, L]: each expert's w1 rows, then its w3 rows
     down: Tensor,  # [E, L, W]: each expert's w2
     caps: tuple[float, float],  # SiTU's
+    pairs: int | None = None,  # a promise that at most this many of `chosen` are not -1; it sizes the kernel's buffers
+    borrowed: Sequence[Tensor] = (),  # a second `gate_up` and `down` of the same shapes, for experts E to 2E - 1
 ) -> Tensor:  # [T, L]
     """The weighted sum of each token's experts."""
-    absent, *counts = torch.bincount(chosen.flatten() + 1, minlength=len(down) + 1).tolist()
-    pairs = chosen.flatten().argsort(stable=True)[absent:]
-    tokens = pairs // chosen.shape[1]
-    latents, shares = x.index_select(0, tokens), weights.flatten().index_select(0, pairs)[:, None]
+    stacks = gate_up, down, *borrowed
+    w13s, w2s = ([matrix for stack in stacks[i::2] for matrix in stack] for i in range(2))
+    absent, *counts = torch.bincount(chosen.flatten() + 1, minlength=len(w2s) + 1).tolist()
+    order = chosen.flatten().argsort(stable=True)[absent:]
+    tokens = order // chosen.shape[1]
+    latents, shares = x.index_select(0, tokens), weights.flatten().index_select(0, order)[:, None]
     total = torch.zeros_like(x, dtype=wide_dtype(x.dtype))
-    groups = zip(tokens.split(counts), latents.split(counts), shares.split(counts), gate_up, down, strict=True)
+    groups = zip(tokens.split(counts), latents.split(counts), shares.split(counts), w13s, w2s, strict=True)
     for group, z, p, w13, w2 in groups:
         total.index_add_(0, group, p * (situ_glu(z @ w13.T, caps) @ w2.T))
     return total.to(x.dtype)

@@ -6,6 +6,8 @@ group, so a crowded expert is spread over the card. Only such an expert's sum de
 Shapes: T tokens, E experts, R grouped rows, L latent width, N the rows' width.
 """
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,21 +21,24 @@ SHORTEST_CUT = 8  # tiles; a shorter run would spend its time adding its block t
 
 
 def add_outer_products(
-    total: Tensor,  # [E, L, N] fp32, which may be a transposed view
+    totals: Sequence[Tensor],  # each [E, L, N] fp32, which may be a transposed view
     x: Tensor,  # [T, L]
     rows: Tensor,  # [R, N], zero where the groups are padded
     groups: Groups,
 ) -> None:
-    """For each row, add the outer product of its token's `x` and the row to its expert's `total`."""
-    experts, latent, width = total.shape
+    """For each row, add the outer product of its token's `x` and the row to its expert's total."""
+    experts, latent, width = totals[0].shape
     tiling, tiles = tiling_for("outer", x.device, width), len(groups.expert_of_tile)
     down, across = triton.cdiv(latent, TILE.value), triton.cdiv(width, tiling.columns)
-    runs = max(experts, card(x.device).processors // (down * across))  # few small experts would not fill the card uncut
+    runs = max(
+        len(totals) * experts, card(x.device).processors // (down * across)
+    )  # few small experts would not fill the card uncut
     span = max(SHORTEST_CUT, 2 * triton.cdiv(tiles, runs))
     windows = triton.cdiv(tiles, span)
-    operands = x, in_blocks(rows, tiling.step, tiling.columns), groups.token_of_row, groups.expert_of_tile, groups.edges
-    sizes = *total.shape, *total.stride()[1:], tiling.step, tiling.columns, down, across
-    _outer[((experts + windows) * down * across,)](total, *operands, span, *sizes, **tiling.options)
+    operands = x, in_blocks(rows, tiling.step, tiling.columns), groups.token_of_row, groups.expert_of_tile
+    sizes = experts, latent, width, *totals[0].stride()[1:], tiling.step, tiling.columns, down, across
+    for total, edges in groups.by_stack(totals):
+        _outer[((experts + windows) * down * across,)](total, *operands, edges, span, *sizes, **tiling.options)
 
 
 @triton.jit
@@ -45,16 +50,16 @@ def _find_run(
     Run e is expert e's first. The later runs of all experts need no table: each window of `span` tiles
     holds the start of at most one, and it belongs to the expert of the window's first tile.
     """
-    expert, earlier, exists, window = run, 0, run < E, (run - E) * span
+    expert, earlier, exists, window = run, 0, run < E, tl.load(edges) + (run - E) * span
     if run >= E and window < tl.load(edges + E):
-        expert = tl.load(expert_of_tile + window)
+        expert = tl.load(expert_of_tile + window) % E
         earlier = tl.cdiv(window - tl.load(edges + expert), span)
         exists = earlier > 0
     first = tl.load(edges + expert, exists, 0) + earlier * span
     return expert, first, tl.minimum(first + span, tl.load(edges + expert + 1, exists, 0))
 
 
-@triton.jit(do_not_specialize=["span"])
+@triton.jit(do_not_specialize=["span"], do_not_specialize_on_alignment=["edges"])
 def _outer(
     out: tl.tensor,  # [E, L, N]
     x: tl.tensor,  # [T, L]
