@@ -47,7 +47,7 @@ def attention_part(lengths: Sequence[int], heads: int, side: str) -> Call:
         inputs = {name: draw(*batch, heads, dim) for name, dim in (("q", 192), ("k", 192), ("v", 128))}
         return peer().attend if whole else partial(peer().attend_packed, edges=edges), inputs
     first = edges[:-1].repeat_interleave(edges.diff())
-    ranges = Packing(first, torch.ones_like(first, dtype=torch.bool), max(lengths), whole).key_ranges
+    ranges = Packing.of(first, torch.ones_like(first, dtype=torch.bool), max(lengths), whole).key_ranges
     inputs = {name: draw(tokens, heads, dim) for name, dim in (("q", 192), ("k", 128), ("v", 128))}
     return lambda **given: attention(**given, ranges=ranges)[0], inputs | {"shared_key": draw(tokens, 64)}
 

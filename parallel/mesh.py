@@ -1,25 +1,80 @@
-"""Joins the processes that torchrun started."""
+"""Joins the processes that torchrun started, and arranges them into groups. One process is a mesh of ones."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from k3train.errors import require
+from k3train.parallel.config import ParallelConfig
 from k3train.parallel.group import Group
+
+
+class Spread(NamedTuple):
+    """How a parameter lies over the ranks of its pipeline stage. Both cuts are along its first axis."""
+
+    split: Group  # ranks that compute with different parts of it
+    shards: Group  # ranks that store different parts of that part, and gather it to compute
+    replicas: Group  # ranks that store the same
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """Consecutive ranks share a row, a set of experts and a copy of the weights, so that traffic stays in a node."""
+
     device: torch.device
     world: Group
+    pipeline: Group
+    stage: Group  # the ranks that hold the same layers: data times context parallelism
+    contexts: dict[int, Group]  # by size
+    vectors: Spread
+    matrices: Spread
+    experts: Spread
 
     @property
     def leads(self) -> bool:
         return self.world.rank == 0
+
+    @classmethod
+    def alone(cls, device: torch.device) -> "Mesh":
+        return arrange(Group(), ParallelConfig(), device)
+
+
+def arrange(world: Group, config: ParallelConfig, device: torch.device) -> Mesh:
+    def group(size: int, stride: int = 1) -> Group:
+        if size in (1, world.size):
+            return Group() if size == 1 else world
+        members = torch.arange(world.size).view(-1, size, stride).mT.flatten(0, 1).tolist()
+        handle, _ = dist.new_subgroups_by_enumeration(members, timeout=timedelta(seconds=config.timeout))
+        return Group(handle, dist.get_rank(handle), size)
+
+    width, shards = world.size // config.pp, config.shards(world.size)
+
+    def spread(split: int) -> Spread:
+        copy = math.lcm(split, shards)  # ranks that hold one copy between them
+        return Spread(group(split), group(copy // split, split), group(width // copy, copy))
+
+    stage, matrices = group(width), spread(1)
+    return Mesh(
+        device,
+        world,
+        pipeline=group(config.pp, width),
+        stage=stage,
+        contexts={size: group(size) for size in sorted(set(config.cp))},
+        vectors=Spread(Group(), Group(), stage),
+        matrices=matrices,
+        experts=spread(config.ep) if config.ep > 1 else matrices,
+    )
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def pick_device(kind: str) -> torch.device:
@@ -32,12 +87,17 @@ def pick_device(kind: str) -> torch.device:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Mesh]:
+def world_group(device: torch.device, timeout: float = ParallelConfig.timeout) -> Iterator[Group]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Mesh(device, Group())
+    if world_size() == 1:
+        yield Group()
         return
-    dist.init_process_group("cuda:nccl,cpu:gloo" if device.type == "cuda" else "gloo")
-    yield Mesh(device, Group(dist.group.WORLD, dist.get_rank(), dist.get_world_size()))
+    patience = timedelta(seconds=timeout)
+    store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # it still holds the addresses of earlier attempts
+        store = dist.PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size)
+    yield Group(dist.group.WORLD, rank, size)
     dist.destroy_process_group()

@@ -11,7 +11,18 @@ from pathlib import Path
 import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["k3train.train.loop", "torch.distributed.checkpoint", "torch._dynamo", "pytest"])
+CONTEXT.set_forkserver_preload(
+    [
+        "k3train.train.loop",
+        "torch.distributed.checkpoint",
+        "torch.distributed.fsdp",
+        "torch.distributed.pipelining",
+        "torch._dynamo",
+        "pytest",
+    ]
+)
+
+SHARING_A_GPU = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1"}
 
 
 def free_port():
@@ -42,6 +53,6 @@ def on_ranks(count, function, *args, timeout=300):
 
 
 def _rank(environment, file, function, args):
-    os.environ.update(environment)
+    os.environ.update(environment | SHARING_A_GPU | {"NCCL_HOSTID": environment["RANK"]})
     torch.set_num_threads(1)
     file.write_bytes(pickle.dumps(function(*args)))

@@ -9,13 +9,12 @@ import torch
 
 from k3train.config.load import load_recipe
 from k3train.data import Batch
-from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 from k3train.train.batches import micro_batches
 from k3train.train.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
-ALONE = Mesh(torch.device("cpu"), Group())
+ALONE = Mesh.alone(torch.device("cpu"))
 
 
 def tiny(*settings):
@@ -33,7 +32,7 @@ def draw_documents(*lengths, seed=0):
     return [generator.integers(256, size=length + 1) for length in lengths]
 
 
-def packed(rows, length, most_rows=1000, mesh=ALONE):
+def packed(rows, length, most_rows=1000, mesh=ALONE, cp=1):
     """Micro-batches of these rows, each a list of documents."""
 
     def read(indices):
@@ -48,7 +47,7 @@ def packed(rows, length, most_rows=1000, mesh=ALONE):
             first[row, start:] = start
         return Batch(tokens, labels, first, real, int(real.sum()))
 
-    return micro_batches(read, len(rows), most_rows, mesh)
+    return micro_batches(read, len(rows), most_rows, mesh, cp)
 
 
 def copies(tensors):

@@ -6,6 +6,7 @@ from k3train.config.model import ModelConfig
 from k3train.config.optim import OptimConfig
 from k3train.data.config import DataConfig, Stage
 from k3train.errors import require, require_at_least, require_choice
+from k3train.parallel.config import ParallelConfig
 
 
 @dataclass
@@ -17,7 +18,7 @@ class RunConfig:
     stop_step: int | None = None
     """Save and exit after this step. The schedule is unchanged."""
     micro_batch: int = 32_768
-    """Tokens in one forward and backward pass; at least one row. It changes speed and memory, not the result."""
+    """Tokens that a rank takes in one pass, or its share of one row if that is more. It changes speed and memory, not the result."""
     device: str = "auto"
     """`cuda`, `cpu`, or `auto` for a GPU if there is one."""
     kernels: bool = True
@@ -83,6 +84,7 @@ class Recipe:
     curriculum: CurriculumConfig
     run: RunConfig = field(default_factory=RunConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
@@ -91,3 +93,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, "auto", "fp64", "fp32", "bf16")
+        stages = len(self.curriculum.stages)
+        require(
+            len(self.parallel.cp) in (1, stages),
+            f"parallel.cp={self.parallel.cp} does not match the curriculum: give one size, or {stages}.",
+        )

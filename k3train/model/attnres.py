@@ -13,6 +13,9 @@ class Residuals(NamedTuple):
     sources: tuple[Tensor, ...]  # the embedding, the closed blocks and the running sum, each [T, hidden]
     update: Tensor | None = None  # a sublayer's output, which the next mix adds to the running sum as it reads it
 
+    def settled(self) -> tuple[Tensor, ...]:
+        return self.sources if self.update is None else (*self.sources[:-1], self.sources[-1] + self.update)
+
 
 class DepthMix(nn.Module):
     """The mix over depth, and the RMSNorm that follows it."""

@@ -28,5 +28,10 @@ class Kda(nn.Module):
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         qkv, gate, decay, beta = linears(x, [self.qkv, self.gate, self.decay_down, self.beta])
         weights = KdaWeights(self.conv, self.a_log, self.dt_bias, self.gain)
-        y, _ = kda(qkv, linear(decay, self.decay_up), beta, gate, weights, packing.first, packing.row, self.eps)
+        decay, state, halo = (
+            linear(decay, self.decay_up),
+            packing.context.state_scan,
+            packing.context.halo(qkv, TAPS - 1),
+        )
+        y, _ = kda(qkv, decay, beta, gate, weights, packing.first, packing.row, self.eps, state, halo)
         return linear(y, self.out)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config.model import ModelConfig
+from k3train.model.head_groups import latent_attention
 from k3train.model.packing import Packing
 from k3train.model.weights import matrix, vector
-from k3train.ops.attention import attention
 from k3train.ops.gates import sigmoid_gate
 from k3train.ops.linear import linear, linears
 from k3train.ops.norm import rms_norm
@@ -33,13 +33,13 @@ class Mla(nn.Module):
         self.peak_logit: Tensor = nn.Buffer(torch.empty(heads, device="meta"), persistent=False)
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
-        config = self.config
+        config, context = self.config, packing.context
         gate, q, kv = linears(x, [self.gate, self.q_down, self.kv_down])
-        latent, shared_key = kv.split([config.kv_rank, config.shared_key_dim], -1)
-        q = linear(rms_norm(q, self.q_gain, EPS), self.q_up)
-        k, v = linears(rms_norm(latent, self.kv_gain, EPS), [self.k_up, self.v_up])
-        q, k, v = (part.unflatten(-1, (config.mla_heads, -1)) for part in (q, k, v))
-        mixed, log_sum_exp = attention(q, k, v, packing.key_ranges, shared_key)
+        q = context.to_zigzag(rms_norm(q, self.q_gain, EPS))
+        kv, shared_key = context.group.gather(kv).split([config.kv_rank, config.shared_key_dim], -1)
+        kv, ups = rms_norm(kv, self.kv_gain, EPS), (self.q_up, self.k_up, self.v_up)
+        groups = context.group.size  # so the expanded keys take what those of this rank's tokens would
+        mixed, log_sum_exp = latent_attention(q, kv, shared_key, ups, config.mla_heads, groups, packing.key_ranges)
         if self.training and len(x):
-            self.peak_logit.clamp_(min=log_sum_exp.where(packing.real, 0).amax(1))
-        return linear(sigmoid_gate(mixed.flatten(1), gate), self.out)
+            self.peak_logit.clamp_(min=log_sum_exp.amax(1))
+        return linear(sigmoid_gate(context.from_zigzag(mixed).flatten(1), gate), self.out)

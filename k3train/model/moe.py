@@ -1,5 +1,8 @@
 """The feed-forward networks: a dense SiTU-GLU, and Stable LatentMoE."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +14,8 @@ from k3train.ops.gates import situ_glu
 from k3train.ops.linear import linear, linears
 from k3train.ops.norm import rms_norm
 from k3train.ops.router import Tally, route
+from k3train.parallel.experts import Dispatcher
+from k3train.parallel.group import Group
 
 BINS = 1000  # of Quantile Balancing's histogram
 
@@ -32,9 +37,14 @@ class RoutedExperts(nn.Module):
         self.caps = config.caps
         self.gate_up = matrix(config.experts, 2 * config.expert_width, config.latent, block_rows=config.expert_width)
         self.down = matrix(config.experts, config.latent, config.expert_width)
+        self.dispatcher = Dispatcher(Group())
 
-    def forward(self, latent: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        return experts(latent, weights, chosen, self.gate_up, self.down, self.caps)
+    def forward(
+        self, latent: Tensor, weights: Tensor, chosen: Tensor, meanwhile: Callable[[], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The weighted sum over each token's experts, and the result of other work done while tokens travel."""
+        compute = partial(experts, caps=self.caps)
+        return self.dispatcher(compute, latent, weights, chosen, (self.gate_up, self.down), meanwhile)
 
 
 class LatentMoe(nn.Module):
@@ -58,7 +68,12 @@ class LatentMoe(nn.Module):
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         config = self.config
         logits, latent, shared = linears(x, [self.router, self.latent_down, self.shared_gate_up], wide=1)
+        weights, chosen = self.choose(logits, packing)
+        routed, y = self.routed(
+            latent, weights, chosen, lambda: linear(situ_glu(shared, config.caps), self.shared_down)
+        )
+        return linear(rms_norm(routed, self.latent_gain, config.eps), self.latent_up, add_to=y)
+
+    def choose(self, logits: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
         tally = Tally(self.histogram, self.load, packing.real) if self.training else None
-        weights, chosen = route(logits, self.bias, config.top_k, tally)
-        routed = rms_norm(self.routed(latent, weights, chosen), self.latent_gain, config.eps)
-        return linear(routed, self.latent_up, add_to=linear(situ_glu(shared, config.caps), self.shared_down))
+        return route(logits, self.bias, self.config.top_k, tally)

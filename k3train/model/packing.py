@@ -1,28 +1,34 @@
-"""Tells the layers where the documents of a packed micro-batch begin."""
+"""Tells the layers where the documents of a packed micro-batch begin, and which ranks share it."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from k3train.ops.attention import KeyRanges
+from k3train.parallel.context import Context
+
+ALONE = Context()
 
 
-@dataclass(frozen=True)
-class Packing:
-    first: Tensor  # [T] int32: index of the first token of each token's document
+class Packing(NamedTuple):
+    first: Tensor  # [T] int32: the first token of each token's document; negative if that is in an earlier shard
     real: Tensor  # [T] bool: False on padding
-    row: int  # tokens in a row; no document crosses rows
-    whole_rows: bool = False  # each row is one document
+    row: int  # a document starts at every multiple of this
+    key_ranges: KeyRanges  # of the queries that this rank attends for, among all ranks' keys
+    context: Context
+
+    @classmethod
+    def of(cls, first: Tensor, real: Tensor, row: int, whole_rows: bool, context: Context = ALONE) -> "Packing":
+        """This rank's part of a whole micro-batch. `whole_rows` promises that each row is one document."""
+        index = torch.arange(len(first), dtype=torch.int32, device=first.device)
+        last = torch.where(real, index + 1, first)  # a token attends to its document so far, and padding to nothing
+        if context.group.size == 1:
+            return cls(first, real, row, KeyRanges(first, last, row if whole_rows else 0), context)
+        ranges, shard = KeyRanges(context.queries(first), context.queries(last)), context.shard(first)
+        return cls(shard - context.group.rank * len(shard), context.shard(real), len(shard), ranges, context)
 
     @classmethod
     def of_rows(cls, rows: int, length: int, device: torch.device) -> "Packing":
         index, row = torch.arange(rows * length, dtype=torch.int32, device=device), max(length, 1)
-        return cls(index - index % row, torch.ones_like(index, dtype=torch.bool), row, whole_rows=True)
-
-    @cached_property
-    def key_ranges(self) -> KeyRanges:
-        """A token attends to its document, up to and including itself."""
-        last = torch.arange(1, len(self.first) + 1, dtype=torch.int32, device=self.first.device)
-        return KeyRanges(self.first, last, self.row if self.whole_rows else 0)
+        return cls.of(index - index % row, torch.ones_like(index, dtype=torch.bool), row, whole_rows=True)

@@ -30,8 +30,8 @@ class LanguageModel(nn.Module):
         """Logits [B, T, vocab] for ids [B, T]."""
         require(input_ids.ndim == 2, f"input_ids has shape {list(input_ids.shape)}: pass [batch, tokens].")
         rows, length = input_ids.shape
-        features = self.k3.features(input_ids.flatten(), Packing.of_rows(rows, length, input_ids.device))
-        return linear(features, self.k3.head).unflatten(0, (rows, length))
+        residuals = self.k3.residuals(input_ids.flatten(), Packing.of_rows(rows, length, input_ids.device))
+        return linear(self.k3.before_head(residuals)[0], self.k3.head).unflatten(0, (rows, length))
 
 
 def from_pretrained(

@@ -1,4 +1,4 @@
-"""The whole model: embedding, decoder layers and head. It is built without storage; see `weights.install`."""
+"""The model, or one pipeline stage of it. It is built without storage; see `weights.install`."""
 
 from torch import Tensor, nn
 from torch.nn.functional import embedding
@@ -30,22 +30,30 @@ class Layer(nn.Module):
 
 
 class K3(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, span: range | None = None) -> None:
+        """`span` picks the layers. The embedding comes with the first, and the head with the last."""
         super().__init__()
-        self.config = config
-        self.embedding = table(config.vocab, config.hidden)
-        self.layers = nn.ModuleList(Layer(config, index) for index in range(config.layers))
-        self.before_head = DepthMix(config)
-        self.head = table(config.vocab, config.hidden)
+        self.config, self.span = config, span or range(config.layers)
+        if self.span.start == 0:
+            self.embedding = table(config.vocab, config.hidden)
+        self.layers = nn.ModuleDict({str(index): Layer(config, index) for index in self.span})
+        if self.span.stop == config.layers:
+            self.before_head = DepthMix(config)
+            self.head = table(config.vocab, config.hidden)
         self.declared = declarations(self)
 
-    def features(self, tokens: Tensor, packing: Packing) -> Tensor:
-        """What the head reads: [T, hidden] for tokens [T]."""
-        residuals = Residuals((embedding(tokens, self.embedding),))
-        for layer in self.layers:
+    def residuals(self, tokens: Tensor, packing: Packing, sources: tuple[Tensor, ...] = ()) -> Residuals:
+        """After these layers, for tokens [T]. A later stage starts from the `sources` of the one before."""
+        residuals = Residuals(sources or (embedding(tokens, self.embedding),))
+        for layer in self.layers.values():
             residuals = layer(residuals, packing)
-        return self.before_head(residuals)[0]
+        return residuals
 
-    def forward(self, tokens: Tensor, labels: Tensor, packing: Packing) -> Tensor:
-        """The cross-entropy, summed over the labels that are not negative."""
-        return head_loss(self.features(tokens, packing), self.head, labels)
+    def forward(
+        self, tokens: Tensor, labels: Tensor, packing: Packing, sources: tuple[Tensor, ...] = ()
+    ) -> Tensor | tuple[Tensor, ...]:
+        """The cross-entropy, summed over the labels that are not negative; or the next stage's sources."""
+        residuals = self.residuals(tokens, packing, sources)
+        if self.span.stop < self.config.layers:
+            return residuals.settled()
+        return head_loss(self.before_head(residuals)[0], self.head, labels)

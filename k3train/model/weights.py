@@ -33,6 +33,7 @@ class Role:
     block: tuple[int, int] | None  # the shape that Muon orthogonalises whole; None leaves the parameter to AdamW
     decay: bool
     wide: bool  # used in fp32 whatever the compute dtype
+    routed: bool = False  # a stack of experts
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ class Declared:
 
 def matrix(*shape: int, block_rows: int | None = None) -> nn.Parameter:
     """A weight for Muon, which takes `block_rows` rows at a time (a head, an expert's matrix), or else all."""
-    return _declare(shape, Role((block_rows or shape[-2], shape[-1]), decay=True, wide=False), normal)
+    block = block_rows or shape[-2], shape[-1]
+    return _declare(shape, Role(block, decay=True, wide=False, routed=len(shape) == 3), normal)
 
 
 def table(*shape: int) -> nn.Parameter:
@@ -90,7 +92,12 @@ def _shift(bits: Tensor, by: int) -> Tensor:
 def install(model: nn.Module, weights: dict[str, Tensor], device: torch.device, wide: torch.dtype) -> None:
     """Give a new model its storage: these weights, uncopied, and zeroed buffers."""
     for name, buffer in list(model.named_buffers()):
-        owner, _, attribute = name.rpartition(".")
         dtype = wide if buffer.is_floating_point() else buffer.dtype
-        setattr(model.get_submodule(owner), attribute, torch.zeros(buffer.shape, dtype=dtype, device=device))
-    model.load_state_dict(weights, assign=True, strict=False)
+        _replace(model, name, torch.zeros(buffer.shape, dtype=dtype, device=device))
+    for name, weight in weights.items():
+        _replace(model, name, nn.Parameter(weight))
+
+
+def _replace(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)

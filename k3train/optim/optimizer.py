@@ -9,6 +9,7 @@ from torch.optim.adamw import adamw
 from k3train.config.optim import OptimConfig
 from k3train.ops.muon import advance, descend
 from k3train.optim.bucket import Bucket
+from k3train.optim.muon import orthogonalise_
 
 
 class Optimizer:
@@ -29,7 +30,7 @@ class Optimizer:
     def _muon(self, bucket: Bucket, lr: Tensor, scale: Tensor, decay: float, gain: float) -> None:
         direction = torch.empty_like(bucket.master, dtype=self.dtype)
         advance(direction, bucket.moments["momentum"], bucket.grad, scale, self.config.momentum, self.config.nesterov)
-        descend(bucket.weight, bucket.master, bucket.orthogonalised(direction), lr, gain, decay)
+        descend(bucket.owners.apply(orthogonalise_, direction), bucket.master, bucket.weight, lr, gain, decay)
 
     def _adamw(self, bucket: Bucket, lr: Tensor, scale: Tensor, decay: float) -> None:
         config, (mean, variance) = self.config, bucket.moments.values()

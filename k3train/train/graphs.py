@@ -21,12 +21,15 @@ class Graphs:
         self.recordings: dict[Hashable, Recording] = {}
 
     def run(self, key: Hashable, function: Callable[[Tensor], None], argument: Tensor) -> None:
-        """Calls with one key must do the same work. The first runs eagerly, compiling kernels; the second records."""
+        """Calls with one key must do the same work. The first runs eagerly, compiling kernels; the second records.
+
+        Work with collectives has the key None, and is never recorded.
+        """
         recording = self.recordings.get(key)
         if recording is None:
             argument = argument.to(self.device, non_blocking=True, copy=True)
             function(argument)
-            if self.enabled:
+            if self.enabled and key is not None:
                 self.recordings[key] = Recording(argument)
             return
         recording.argument.copy_(argument, non_blocking=True)

@@ -13,7 +13,7 @@ from k3train.data import Curriculum, Loader, TokenStore, held_out_batch, held_ou
 from k3train.model.counts import count
 from k3train.optim.schedule import learning_rate
 from k3train.parallel.mesh import Mesh
-from k3train.train.batches import MicroBatch, micro_batches
+from k3train.train.batches import MicroBatch, stage_batches
 from k3train.train.checkpoint import Checkpoints
 from k3train.train.folder import identity, require_same_run
 from k3train.train.metrics import Row
@@ -48,9 +48,9 @@ class Run:
         return learning_rate(self.recipe.optim, self.curriculum.tokens_through(step) / self.curriculum.tokens)
 
     def batch(self, step: int) -> list[MicroBatch]:
-        stage = self.curriculum.stages[self.curriculum.stage_index(step)]
-        most_rows = self.recipe.run.micro_batch // stage.length
-        return micro_batches(partial(self.loader.batch, step), stage.rows, most_rows, self.mesh)
+        return stage_batches(
+            self.recipe, self.curriculum.stage_index(step), self.mesh, partial(self.loader.batch, step)
+        )
 
     def row(self, step: int, outcome: Outcome, seconds: float) -> Row:
         index, work = self.curriculum.stage_index(step), outcome.work
@@ -70,11 +70,12 @@ class Run:
 
     def evaluate(self, step: int) -> Row:
         """Held-out scores at this step's row length, or nothing where there is no held-out text."""
-        length, tokens = self.curriculum.stages[self.curriculum.stage_index(step)].length, self.recipe.eval.tokens
+        index = self.curriculum.stage_index(step)
+        length, tokens = self.curriculum.stages[index].length, self.recipe.eval.tokens
         if not min(tokens, self.store.held_out_tokens):
             return {}
         read, rows = partial(held_out_batch, self.store, length, tokens), held_out_rows(self.store, length, tokens)
-        loss, work = self.trainer.score(micro_batches(read, rows, self.recipe.run.micro_batch // length, self.mesh))
+        loss, work = self.trainer.score(stage_batches(self.recipe, index, self.mesh, read, rows))
         return {"val_loss": loss / work.labels, "val_bpb": loss / math.log(2) / max(work.text_bytes, 1)}
 
     def save(self, step: int) -> None:

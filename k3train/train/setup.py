@@ -1,6 +1,7 @@
 """From a recipe to a run that is ready to step. Whatever can be refused is refused before the folder is made."""
 
 import ctypes
+import math
 import os
 import platform
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from k3train.errors import require
 from k3train.model.counts import count
 from k3train.ops.dispatch import forced, path_for
 from k3train.ops.precision import wide_dtype
-from k3train.parallel.mesh import joined, pick_device
+from k3train.parallel.mesh import Mesh, arrange, pick_device, world_group, world_size
 from k3train.train.folder import claimed
 from k3train.train.run import Run
 
@@ -24,7 +25,19 @@ DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
 
 @contextmanager
 def started(recipe: Recipe) -> Iterator[Run]:
+    with prepared(recipe) as (store, loader, mesh, dtype), claimed(Path(recipe.run.dir), mesh):
+        yield Run(recipe, store, loader, mesh, dtype)
+
+
+@contextmanager
+def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.dtype]]:
+    """Checks the recipe against this machine, finds its data and joins the other ranks."""
+    recipe.parallel.check(world_size(), recipe.model.layers, recipe.model.experts)
     device = pick_device(recipe.run.device)
+    require(
+        device.type == "cuda" or recipe.parallel.transport == "collective",
+        f"parallel.transport={recipe.parallel.transport} needs GPUs: use collective.",
+    )
     dtype = DTYPES.get(recipe.precision, torch.bfloat16 if device.type == "cuda" else torch.float32)
     with forced(None if recipe.run.kernels else "reference"):
         if path_for(device, dtype) == "kernel":
@@ -39,12 +52,14 @@ def started(recipe: Recipe) -> Iterator[Run]:
         loader = Loader(store, curriculum, recipe.run.seed)
         if device.type == "cpu":
             _keep_freed_memory()
-        with joined(device) as mesh, claimed(Path(recipe.run.dir), mesh):
-            yield Run(recipe, store, loader, mesh, dtype)
+        with world_group(device, recipe.parallel.timeout) as world:
+            yield store, loader, arrange(world, recipe.parallel, device), dtype
 
 
 def _require_room(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> None:
-    needed = 3 * wide_dtype(dtype).itemsize * count(recipe.model).parameters  # masters, gradients and momentum
+    parallel = recipe.parallel
+    parameters = count(recipe.model).parameters / (parallel.pp * math.lcm(parallel.ep, parallel.shards(world_size())))
+    needed = 3 * wide_dtype(dtype).itemsize * parameters  # masters, gradients and momentum
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
@@ -52,7 +67,7 @@ def _require_room(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> N
     require(
         needed < memory,
         f"This model's weights and optimiser state alone need {needed / 2**30:,.0f} GiB in each process, and the "
-        f"{device.type} device has {memory / 2**30:,.0f}: choose a smaller model.",
+        f"{device.type} device has {memory / 2**30:,.0f}: use more ranks with parallel.shard=0, or a smaller model.",
     )
 
 

@@ -5,17 +5,19 @@ import pkgutil
 import torch
 
 from k3train import ops
+from k3train.model.stack import K3
 from k3train.ops.dispatch import path_for
 from k3train.train.display import short
+from k3train.train.parts import stage_spans
 from k3train.train.run import Run
 
 
 def summary(run: Run) -> dict[str, str]:
     model, mesh, store, curriculum = run.recipe.model, run.mesh, run.store, run.curriculum
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
-    buckets = run.trainer.engine.buckets
-    muon = sum(len(bucket.master) for bucket in buckets if bucket.role.block)
-    adamw = sum(len(bucket.master) for bucket in buckets) - muon
+    declared, parallel = K3(model).declared.values(), run.recipe.parallel
+    muon = sum(parameter.shape.numel() for parameter in declared if parameter.role.block)
+    adamw = sum(parameter.shape.numel() for parameter in declared) - muon
     op_names = ", ".join(module.name for module in pkgutil.iter_modules(ops.__path__) if module.ispkg)
     path = {"kernel": "GPU kernels", "reference": "torch references"}[path_for(mesh.device, run.dtype)]
     facts = {
@@ -31,6 +33,11 @@ def summary(run: Run) -> dict[str, str]:
         f"{short(store.held_out_tokens)} more held out, read {curriculum.tokens / store.train_tokens:.2g} times; "
         f"stored in {store.folder}",
     }
-    for number, stage in enumerate(curriculum.stages, 1):
-        facts[f"stage {number}"] = f"{stage.steps:,} steps of {stage.rows:,} x {stage.length:,} tokens"
+    if mesh.world.size > 1:
+        layers = " ".join(str(len(span)) for span in stage_spans(run.recipe))
+        facts["layout"] = f"pp {parallel.pp} (layers {layers}), ep {parallel.ep}, {mesh.matrices.shards.size} shards"
+    for index, stage in enumerate(curriculum.stages):
+        cp = parallel.cp_of(index)
+        split = f" on dp {mesh.stage.size // cp} x cp {cp}" * (mesh.stage.size > 1)
+        facts[f"stage {index + 1}"] = f"{stage.steps:,} steps of {stage.rows:,} x {stage.length:,} tokens{split}"
     return facts | {"folder": f"{run.folder}" + f", resuming after step {run.resumed_step}" * bool(run.resumed_step)}

@@ -11,15 +11,16 @@ from torch import Tensor
 from k3train.config.recipe import Recipe
 from k3train.model.mla import Mla
 from k3train.model.moe import LatentMoe
-from k3train.model.stack import K3
 from k3train.ops.dispatch import path_for
+from k3train.ops.precision import wide_dtype
 from k3train.optim.balance import balanced_biases
 from k3train.optim.optimizer import Optimizer
 from k3train.optim.qk_clip import row_factors
 from k3train.parallel.mesh import Mesh
-from k3train.train.batches import MicroBatch, Work, total_work, unpack
+from k3train.train.batches import MicroBatch, Work, total_work
 from k3train.train.engine import Engine
 from k3train.train.graphs import Graphs
+from k3train.train.parts import build_parts
 
 
 class Outcome(NamedTuple):
@@ -36,14 +37,17 @@ class Outcome(NamedTuple):
 
 class Trainer:
     def __init__(self, recipe: Recipe, mesh: Mesh, dtype: torch.dtype) -> None:
-        self.recipe, self.mesh = recipe, mesh
-        self.model = K3(recipe.model)
-        self.engine = Engine(self.model, mesh, dtype, recipe.run.seed)
+        self.recipe, self.mesh, self.dtype = recipe, mesh, dtype
+        self.parts, self.pipeline = build_parts(recipe, mesh)
+        roots = self.pipeline.stages if mesh.pipeline.size > 1 else self.parts
+        self.engine = Engine(self.parts, roots, mesh, dtype, recipe.run.seed)
         self.optimizer = Optimizer(recipe.optim, self.engine.buckets, dtype)
-        self.moes = [module for module in self.model.modules() if isinstance(module, LatentMoe)]
-        self.mlas = {name: module for name, module in self.model.named_modules() if isinstance(module, Mla)}
+        modules = [named for part in self.parts for named in part.named_modules()]
+        self.moes = {name: module for name, module in modules if isinstance(module, LatentMoe)}
+        self.mlas = {name: module for name, module in modules if isinstance(module, Mla)}
         on_kernels = mesh.device.type == "cuda" and path_for(mesh.device, dtype) == "kernel"
-        self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels)
+        silent = mesh.experts.replicas.size == mesh.world.size  # a micro-batch then needs no other rank, unless by cp
+        self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels and silent)
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
 
     def step(self, micros: Sequence[MicroBatch], lr: float) -> Outcome:
@@ -56,62 +60,73 @@ class Trainer:
     def gradients(self, micros: Sequence[MicroBatch]) -> Outcome:
         """Leaves the gradient of the summed loss in the engine. This is the step's one wait for the device."""
         self.engine.zero_grads()
-        tallies = [tally for moe in self.moes for tally in (moe.histogram, moe.load)]
+        tallies = [tally for moe in self.moes.values() for tally in (moe.histogram, moe.load)]
         torch._foreach_zero_([self.loss, *tallies, *(mla.peak_logit for mla in self.mlas.values())])
-        for micro in micros:
-            key = (micro.columns.shape, micro.row, micro.whole_rows)
-            self.graphs.run(key, partial(self._accumulate, micro), micro.columns)
-        norm, world = self.engine.reduce_grads(), self.mesh.world
-        work = Work(*map(int, world.sum_(total_work(micros)).tolist()))
-        peak = world.max_(torch.stack([mla.peak_logit for mla in self.mlas.values()]).max())
-        loss, norm, load, peak = torch.stack([world.sum_(self.loss), norm, self._busiest_expert(), peak]).tolist()
+        self._pass(micros)
+        norm, work, world = self.engine.reduce_grads(), total_work(micros, self.mesh), self.mesh.world
+        figures = torch.cat([world.sum_(self.loss)[None], norm[None], world.max_(self._extremes())])
+        loss, norm, load, peak = figures.tolist()
         return Outcome(loss / max(work.labels, 1), norm / max(work.labels, 1), load, peak, work)
 
     def update(self, outcome: Outcome, lr: float) -> None:
         clip = min(1, self.recipe.optim.clip_norm / (outcome.grad_norm + 1e-6))
-        rates = torch.tensor([lr, clip / max(outcome.work.labels, 1)], dtype=self.engine.buckets[0].master.dtype)
-        if self.mesh.world.size == 1:
-            self.graphs.run("update", self._update, rates)
-        else:  # collectives stay out of graphs
-            self._update(rates.to(self.mesh.device))
-
-    def _accumulate(self, micro: MicroBatch, columns: Tensor) -> None:
-        loss = self.model(*unpack(columns, micro.row, micro.whole_rows))
-        loss.backward()
-        self.loss += loss.detach()
-
-    def _busiest_expert(self) -> Tensor:
-        if not self.moes:
-            return torch.ones_like(self.loss)
-        load = self.mesh.world.sum_(torch.stack([moe.load for moe in self.moes])).double()
-        return (load.amax(1) / load.mean(1)).max()
-
-    @torch.no_grad()
-    def _update(self, rates: Tensor) -> None:
-        self.optimizer.step(*rates)
-        for name, mla in self.mlas.items():
-            peak = self.mesh.world.max_(mla.peak_logit)
-            for weight, factors in row_factors(peak, self.recipe.optim.clip_logit, self.recipe.model).items():
-                self.engine.scale_rows(f"{name}.{weight}", factors)
-        if self.moes:
-            biases = [moe.bias for moe in self.moes]
-            histograms = self.mesh.world.sum_(torch.stack([moe.histogram for moe in self.moes]))
-            balanced = balanced_biases(histograms, torch.stack(biases), self.recipe.model.top_k)
-            torch._foreach_copy_(biases, balanced.unbind())
+        rates = torch.tensor([lr, clip / max(outcome.work.labels, 1)], dtype=wide_dtype(self.dtype))
+        self.graphs.run("update" if self.mesh.world.size == 1 else None, self._update, rates)
 
     @torch.no_grad()
     def score(self, micros: Sequence[MicroBatch]) -> tuple[float, Work]:
         """The summed loss over all ranks, leaving the training state as it was."""
         self.graphs.clear()
-        self.model.eval()
         self.loss.zero_()
-        for micro in micros:
-            self.loss += self.model(*unpack(micro.columns.to(self.mesh.device), micro.row, micro.whole_rows))
-        self.model.train()
-        world = self.mesh.world
-        return world.sum_(self.loss).item(), Work(*map(int, world.sum_(total_work(micros)).tolist()))
+        self._pass(micros)
+        return self.mesh.world.sum_(self.loss).item(), total_work(micros, self.mesh)
 
     def state(self) -> dict[str, Tensor]:
         """All that a checkpoint holds, as views."""
-        biases = {f"model.{name}": bias for name, bias in self.model.named_buffers() if name.endswith(".bias")}
+        biases = {f"model.{name}.bias": moe.bias for name, moe in self.moes.items()}
         return self.engine.state() | biases | {"updates": self.optimizer.updates.view(1)}
+
+    def _pass(self, micros: Sequence[MicroBatch]) -> None:
+        """Adds up the loss, and its gradient and the layers' statistics unless gradients are off."""
+        training, device = torch.is_grad_enabled(), self.mesh.device
+        for part in self.parts:
+            part.train(training)
+        if self.mesh.pipeline.size > 1:
+            arguments = [micro.arguments(micro.columns.to(device, non_blocking=True)) for micro in micros]
+            shape = len(arguments[0][0]), self.recipe.model.hidden
+            self.loss += sum(loss.double() for loss in self.pipeline.run(arguments, shape, self.dtype, device))
+            return
+        for micro in micros:
+            replayable = training and micro.context.group.size == 1
+            key = (micro.columns.shape, micro.row, micro.whole_rows) if replayable else None
+            self.graphs.run(key, partial(self._micro_batch, micro), micro.columns)
+
+    def _micro_batch(self, micro: MicroBatch, columns: Tensor) -> None:
+        loss = self.parts[0](*micro.arguments(columns))
+        if loss.requires_grad:
+            loss.backward()
+        self.loss += loss.detach()
+
+    def _extremes(self) -> Tensor:
+        """Over this rank's layers: the busiest expert's load over the mean, and the largest logit."""
+        extremes = self.loss.new_zeros(2)
+        if self.moes:
+            load = self.mesh.stage.sum_(torch.stack([moe.load for moe in self.moes.values()])).double()
+            extremes[0] = (load.amax(1) / load.mean(1)).max()
+        if self.mlas:
+            extremes[1] = torch.stack([mla.peak_logit for mla in self.mlas.values()]).max()
+        return extremes
+
+    @torch.no_grad()
+    def _update(self, rates: Tensor) -> None:
+        self.optimizer.step(*rates)
+        for name, mla in self.mlas.items():
+            peak = self.mesh.stage.max_(mla.peak_logit)
+            for weight, factors in row_factors(peak, self.recipe.optim.clip_logit, self.recipe.model).items():
+                self.engine.scale_rows(f"{name}.{weight}", factors)
+        self.engine.refresh_shards()
+        if self.moes:
+            biases = [moe.bias for moe in self.moes.values()]
+            histograms = self.mesh.stage.sum_(torch.stack([moe.histogram for moe in self.moes.values()]))
+            balanced = balanced_biases(histograms, torch.stack(biases), self.recipe.model.top_k)
+            torch._foreach_copy_(biases, balanced.unbind())

@@ -38,7 +38,7 @@ def test_a_batch_of_padding_alone_gives_zeros(trainer):
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0), (1, 1), (3, 67)])
 def test_any_batch_shape_runs_forward_and_backward(trainer, shape):
     trainer.engine.zero_grads()
-    logits = LanguageModel(trainer.model)(torch.zeros(shape, dtype=torch.int64))
+    logits = LanguageModel(trainer.parts[0])(torch.zeros(shape, dtype=torch.int64))
     logits.square().sum().backward()
     assert logits.shape == (*shape, 272)
     assert trainer.engine.reduce_grads().isfinite()

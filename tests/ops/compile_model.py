@@ -8,9 +8,8 @@ import sys
 import torch
 
 from k3train.config.load import load_recipe
-from k3train.parallel.group import Group
+from k3train.model.packing import Packing
 from k3train.parallel.mesh import Mesh
-from k3train.train.batches import unpack
 from k3train.train.trainer import Trainer
 from tests.ops.compile_only import compiling, resources
 
@@ -19,9 +18,9 @@ if __name__ == "__main__":
     recipe, meta = load_recipe([f"recipe={name}", *settings]), torch.device("meta")
     length = recipe.curriculum.stages[0].length
     with compiling(int(arch)) as kernels:
-        trainer = Trainer(recipe, Mesh(meta, Group()), torch.bfloat16)
-        columns = torch.empty(4, max(recipe.run.micro_batch, length), dtype=torch.int32, device=meta)
-        trainer.model(*unpack(columns, length, whole_rows=False)).backward()
+        trainer = Trainer(recipe, Mesh.alone(meta), torch.bfloat16)
+        ids = torch.empty(max(recipe.run.micro_batch, length), dtype=torch.int32, device=meta)
+        trainer.parts[0](ids, ids, Packing.of(ids, ids.bool(), length, whole_rows=False)).backward()
         for bucket in trainer.engine.buckets:
             trainer.optimizer.buckets = [bucket] if bucket.role.block else []  # torch's AdamW has no meta version
             trainer.optimizer.step(*torch.empty(2, device=meta))

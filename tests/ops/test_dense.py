@@ -59,7 +59,7 @@ def test_muon_passes(nesterov):
         def run(weight, master, momentum, grad, scale, lr):
             direction, master, momentum = torch.empty_like(weight), master.clone(), momentum.clone()
             module.advance(direction, momentum, grad, scale, 0.95, nesterov)
-            module.descend(weight, master, direction, lr, 3.0, 0.1)
+            module.descend(direction, master, weight, lr, 3.0, 0.1)
             return weight, master, momentum
 
         return run

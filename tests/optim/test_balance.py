@@ -44,7 +44,7 @@ def test_the_bias_is_set_once_a_step_from_real_training_tokens():
         tiny_trainer("model.layers=2", dtype=torch.bfloat16),
         [draw_documents(20), draw_documents(7, seed=1)],
     )
-    layer, micros = trainer.model.layers[1].ffn, packed(rows, 32, most_rows=1)
+    layer, micros = trainer.moes["layers.1.ffn"], packed(rows, 32, most_rows=1)
     for _ in range(2):
         before = layer.bias.clone()
         trainer.gradients(micros)
@@ -55,7 +55,7 @@ def test_the_bias_is_set_once_a_step_from_real_training_tokens():
     assert layer.bias.dtype == torch.float32 and layer.bias.any() and not layer.histogram.is_floating_point()
     assert torch.equal(trainer.state()["model.layers.1.ffn.bias"], layer.bias)
 
-    state = copies(trainer.state() | dict(trainer.model.named_buffers()))
+    state = copies(trainer.state() | dict(trainer.parts[0].named_buffers()))
     trainer.score(micros)
-    after = trainer.state() | dict(trainer.model.named_buffers())
+    after = trainer.state() | dict(trainer.parts[0].named_buffers())
     assert all(torch.equal(x, state[name]) for name, x in after.items())

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from k3train.config.optim import OptimConfig
-from k3train.model import mla
+from k3train.model import head_groups
 from k3train.optim.muon import orthogonalise_
 from k3train.optim.schedule import learning_rate
 from tests.support import assert_close, copies, draw_documents, packed, tiny_trainer
@@ -59,7 +59,7 @@ def test_steps_follow_the_formulas_on_the_accumulated_gradient_of_whole_blocks(n
 def test_each_parameter_is_in_one_listed_group():
     trainer = tiny_trainer()
     listed = [name for bucket in trainer.engine.buckets for name in bucket.shapes]
-    assert sorted(listed) == sorted(name for name, _ in trainer.model.named_parameters())
+    assert sorted(listed) == sorted(name for name, _ in trainer.parts[0].named_parameters())
 
 
 @pytest.mark.parametrize("shape", [(64, 64), (16, 256), (256, 16)])
@@ -90,19 +90,19 @@ def test_a_non_finite_step_changes_nothing():
 
 
 def test_qk_clip_shrinks_the_logits_of_heads_over_the_threshold_alone(monkeypatch):
-    logits, attention = [], mla.attention
+    logits, attention = [], head_groups.attention
 
     def spy(q, k, v, ranges, shared_key):
         keys = torch.cat([k, shared_key[:, None].expand(-1, 4, -1)], -1)
         logits.append(torch.einsum("qhd,khd->hqk", q, keys).detach().tril() / 24**0.5)
         return attention(q, k, v, ranges, shared_key)
 
-    monkeypatch.setattr(mla, "attention", spy)
+    monkeypatch.setattr(head_groups, "attention", spy)
     trainer = tiny_trainer("model.layers=1", "optim.clip_logit=20")
     trainer.engine.masters["layers.0.mixer.q_up"][:48] *= 100
     micros = packed(ROWS[1:2], 31)
     trainer.step(micros, lr=0)
-    peak = trainer.model.layers[0].mixer.peak_logit.clone()
+    peak = trainer.mlas["layers.0.mixer"].peak_logit.clone()
     trainer.gradients(micros)
     before, after = logits
     assert (before.amax((1, 2)) <= peak).all() and (peak <= before.amax((1, 2)) + math.log(31)).all()

@@ -11,7 +11,7 @@ def advance(direction: Tensor, momentum: Tensor, grad: Tensor, scale: Tensor, be
     _advance[(triton.cdiv(len(grad), BLOCK),)](direction, momentum, grad, scale, beta, len(grad), nesterov)
 
 
-def descend(weight: Tensor, master: Tensor, update: Tensor, lr: Tensor, gain: float, decay: float) -> None:
+def descend(update: Tensor, master: Tensor, weight: Tensor, lr: Tensor, gain: float, decay: float) -> None:
     _descend[(triton.cdiv(len(master), BLOCK),)](weight, master, update, lr, gain, decay, len(master))
 
 

@@ -10,7 +10,7 @@ def advance(direction: Tensor, momentum: Tensor, grad: Tensor, scale: Tensor, be
     direction.copy_(grad + beta * momentum if nesterov else momentum)
 
 
-def descend(weight: Tensor, master: Tensor, update: Tensor, lr: Tensor, gain: float, decay: float) -> None:
+def descend(update: Tensor, master: Tensor, weight: Tensor, lr: Tensor, gain: float, decay: float) -> None:
     """Step the master along the orthogonalised update, and round it into the compute weight."""
     master.sub_(lr * (gain * update.to(master.dtype) + decay * master))
     weight.copy_(master)

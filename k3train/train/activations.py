@@ -1,0 +1,40 @@
+"""What becomes of a layer's activations between forward and backward. The model's code knows nothing of it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+from torch.utils.checkpoint import checkpoint
+
+from k3train.model.stack import K3, Layer
+
+
+@contextmanager
+def activation_policy(parts: Sequence[K3], policy: str) -> Iterator[None]:
+    layers = [layer for part in parts for layer in part.layers.values()] if policy == "recompute" else []
+    for layer in layers:
+        vars(layer)["forward"] = partial(_recomputed, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+def _recomputed(layer: Layer, *arguments: object) -> object:
+    def contexts() -> tuple[object, object]:
+        return nullcontext(), _uncounted(layer)
+
+    return checkpoint(
+        Layer.forward, layer, *arguments, use_reentrant=False, preserve_rng_state=False, context_fn=contexts
+    )
+
+
+@contextmanager
+def _uncounted(layer: Layer) -> Iterator[None]:
+    """The second pass must not count its tokens again. Nothing else in a layer depends on its mode."""
+    layer.eval()
+    try:
+        yield
+    finally:
+        layer.train()
