@@ -10,7 +10,8 @@ Shapes: T tokens, H heads, D channels a head, R independent rows, N chunks a row
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,12 @@ TAPS = 4
 GATE_FLOOR = -5.0  # the lowest log-decay of one token
 L2_EPS = 1e-6
 CHUNK = 32  # the log-decay from a chunk's middle to either end stays within 80, and exp(80) fits fp32
+
+# Joins the shards of a row under context parallelism. It takes (transition, offset, reverse), each matrix [H, D, D].
+# Forward calls it once with (M, Z, False), where outgoing = M @ incoming + Z, and gets the incoming state. Backward
+# calls it once with (M^T, the incoming state's gradient through this shard's own outputs, True), and gets the gradient
+# that later shards give the outgoing state.
+StateScan = Callable[[Tensor, Tensor, bool], Tensor]
 
 
 class KdaWeights(NamedTuple):
@@ -40,7 +47,7 @@ def kda(
     first: Tensor,  # [T] int32: where each token's document starts; negative if before this tensor
     row: int,  # a promise, for scheduling: a document starts at every positive multiple of `row`
     eps: float,
-    state: Tensor | None = None,  # [H, D, D] fp32: the incoming state, seen by tokens whose `first` is negative
+    state: Tensor | StateScan | None = None,  # [H, D, D] fp32: incoming, seen by tokens whose `first` is negative
     halo: Tensor | None = None,  # [TAPS - 1, 3*H*D]: the rows of `qkv` before token 0
 ) -> tuple[Tensor, Tensor]:
     """The gated, normalised output [T, H*D] and the outgoing state [H, D, D]."""
@@ -75,7 +82,7 @@ def delta_rule(
     beta: Tensor,  # [T, H]
     first: Tensor,
     row: int,
-    state: Tensor,
+    state: Tensor | StateScan,
 ) -> tuple[Tensor, Tensor]:
     """The recurrence's outputs [T, H, D] and its last state."""
     tokens = len(q)
@@ -106,7 +113,10 @@ def delta_rule(
     solved = torch.linalg.solve_triangular(overlaps, wanted, upper=False, unitriangular=True)
     w, u = solved.chunk(2, -1)
     erased, written = ((k * (end - total).exp() * survives).mT @ solved).chunk(2, -1)
-    states, state = scan(torch.diag_embed(from_start[..., -1, :]) - erased, written, state)
+    transitions = torch.diag_embed(from_start[..., -1, :]) - erased
+    if callable(state):
+        state = IncomingState.apply(*summarise(transitions, written), state)
+    states, state = scan(transitions, written, state)
     o = (q * from_start) @ states + reads @ (u - w @ states)
     return o.permute(1, 0, 3, 2, 4).flatten(0, 2)[:tokens], state
 
@@ -117,3 +127,27 @@ def scan(transitions: Tensor, writes: Tensor, state: Tensor) -> tuple[Tensor, Te
     for transition, write in zip(transitions.flatten(1, 2).unbind(), writes.flatten(1, 2).unbind(), strict=True):
         states.append(torch.baddbmm(write, transition, states[-1]))
     return torch.stack(states[:-1]).view(writes.shape), states[-1][-len(state) :]
+
+
+def summarise(transitions: Tensor, writes: Tensor) -> tuple[Tensor, ...]:
+    """(M, Z), each [H, D, D], such that `scan` ends at M @ state + Z."""
+    heads, size = writes.shape[2:4]
+    identity = torch.eye(size, 2 * size, dtype=writes.dtype, device=writes.device).expand(heads, -1, -1)
+    return scan(transitions, F.pad(writes, (size, 0)), identity)[1].chunk(2, -1)
+
+
+class IncomingState(torch.autograd.Function):
+    """The state that earlier shards leave. Backward passes later shards' gradient to this shard's (M, Z)."""
+
+    @staticmethod
+    def forward(ctx: Any, transition: Tensor, offset: Tensor, state_scan: StateScan) -> Tensor:
+        incoming = state_scan(transition, offset, False)
+        ctx.save_for_backward(transition, incoming)
+        ctx.state_scan = state_scan
+        return incoming
+
+    @staticmethod
+    def backward(ctx: Any, d_incoming: Tensor) -> tuple[Tensor, Tensor, None]:
+        transition, incoming = ctx.saved_tensors
+        d_outgoing = ctx.state_scan(transition.mT, d_incoming, True)
+        return d_outgoing @ incoming.mT, d_outgoing, None
