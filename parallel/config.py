@@ -38,9 +38,6 @@ class ParallelConfig:
         require_at_least(0, "parallel", self, "shard")
         require_choice("parallel.transport", self.transport, "collective", "symmetric")
 
-    def cp_of(self, stage: int) -> int:
-        return self.cp[stage if len(self.cp) > 1 else 0]
-
     def shards(self, ranks: int) -> int:
         return self.shard or ranks // self.pp
 

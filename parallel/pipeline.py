@@ -1,7 +1,7 @@
 """Pipeline parallelism on torch's 1F1B schedules, for stages that pass on a growing stack of tensors.
 
 Stage s runs on rank s mod P. The front of the stack stops changing, so a rank keeps it for its next stage, and a hop
-carries only what the next rank lacks. The kept tensors' gradients add up on the rank and return with the earlier stage's.
+carries only what the next rank lacks. Kept tensors' gradients add up on the rank and return with the earlier stage's.
 """
 
 from collections.abc import Callable, Iterator, Sequence

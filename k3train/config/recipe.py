@@ -1,6 +1,7 @@
 """A recipe: everything that one training run is told."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from k3train.config.model import ModelConfig
 from k3train.config.optim import OptimConfig
@@ -18,7 +19,9 @@ class RunConfig:
     stop_step: int | None = None
     """Save and exit after this step. The schedule is unchanged."""
     micro_batch: int = 32_768
-    """Tokens that a rank takes in one pass, or its share of one row if that is more. It changes speed and memory, not the result."""
+    """Tokens that a rank takes in one pass, or its share of a row if that is more. The result is the same."""
+    activations: Any = "keep"
+    """`keep` them for backward, or `recompute` each layer: one word, or a list with one for each curriculum stage."""
     device: str = "auto"
     """`cuda`, `cpu`, or `auto` for a GPU if there is one."""
     kernels: bool = True
@@ -29,6 +32,9 @@ class RunConfig:
     """Steps to trace, into `traces/` in the run folder."""
 
     def __post_init__(self) -> None:
+        self.activations = self.activations if isinstance(self.activations, list) else [self.activations]
+        for policy in self.activations:
+            require_choice("run.activations", policy, "keep", "recompute")
         require_choice("run.device", self.device, "auto", "cpu", "cuda")
         require_at_least(1, "run", self, "micro_batch", *["stop_step"] * (self.stop_step is not None))
         require_at_least(0, "run", self, "seed")
@@ -94,7 +100,11 @@ class Recipe:
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, "auto", "fp64", "fp32", "bf16")
         stages = len(self.curriculum.stages)
-        require(
-            len(self.parallel.cp) in (1, stages),
-            f"parallel.cp={self.parallel.cp} does not match the curriculum: give one size, or {stages}.",
-        )
+        for name, values in {"parallel.cp": self.parallel.cp, "run.activations": self.run.activations}.items():
+            require(len(values) in (1, stages), f"{name}={values} does not match the curriculum: give 1 or {stages}.")
+
+    def cp(self, stage: int) -> int:
+        return self.parallel.cp[stage % len(self.parallel.cp)]
+
+    def activations(self, stage: int) -> str:
+        return self.run.activations[stage % len(self.run.activations)]

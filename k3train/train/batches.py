@@ -31,6 +31,7 @@ class MicroBatch(NamedTuple):
     whole_rows: bool
     context: Context  # the ranks that divide these tokens between them
     work: Work
+    activations: str = "keep"
 
     def arguments(self, columns: Tensor) -> tuple[Tensor, Tensor, Packing]:
         """The model's, from the columns on its device."""
@@ -41,8 +42,9 @@ class MicroBatch(NamedTuple):
 
 def stage_batches(recipe: Recipe, index: int, mesh: Mesh, read: Reader, rows: int | None = None) -> list[MicroBatch]:
     """Micro-batches as this curriculum stage makes them, of a step's rows unless `rows` is given."""
-    stage, cp = recipe.curriculum.stages[index], recipe.parallel.cp_of(index)
-    return micro_batches(read, rows or stage.rows, recipe.run.micro_batch * cp // stage.length, mesh, cp)
+    stage, cp = recipe.curriculum.stages[index], recipe.cp(index)
+    micros = micro_batches(read, rows or stage.rows, recipe.run.micro_batch * cp // stage.length, mesh, cp)
+    return [micro._replace(activations=recipe.activations(index)) for micro in micros]
 
 
 def micro_batches(read: Reader, rows: int, most_rows: int, mesh: Mesh, cp: int) -> list[MicroBatch]:

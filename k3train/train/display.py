@@ -2,6 +2,7 @@
 
 import time
 from datetime import timedelta
+from textwrap import indent
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -31,7 +32,7 @@ class Display:
 
     def summary(self, facts: dict[str, str]) -> None:
         for label, text in facts.items():
-            self.console.print(f"{label:<10} {text}")
+            self.say(f"{label:<10} {indent(text, 11 * ' ').lstrip()}")
         if self.console.is_interactive:
             self.bar.start()
 

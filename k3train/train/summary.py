@@ -5,6 +5,7 @@ import pkgutil
 import torch
 
 from k3train import ops
+from k3train.data import shortages, supply
 from k3train.model.stack import K3
 from k3train.ops.dispatch import path_for
 from k3train.train.display import short
@@ -30,14 +31,23 @@ def summary(run: Run) -> dict[str, str]:
         "optimiser": f"Muon for {short(muon)}, AdamW for {short(adamw)}; "
         f"{run.recipe.optim.schedule} from a peak rate of {run.recipe.optim.lr:g}",
         "data": f"{run.recipe.data.path or 'installed Python source'}: {short(store.train_tokens)} tokens, "
-        f"{short(store.held_out_tokens)} more held out, read {curriculum.tokens / store.train_tokens:.2g} times; "
-        f"stored in {store.folder}",
+        f"{short(store.held_out_tokens)} more held out, in {store.folder}",
     }
+    supplies = supply(run.loader)
     if mesh.world.size > 1:
         layers = " ".join(str(len(span)) for span in stage_spans(run.recipe))
         facts["layout"] = f"pp {parallel.pp} (layers {layers}), ep {parallel.ep}, {mesh.matrices.shards.size} shards"
     for index, stage in enumerate(curriculum.stages):
-        cp = parallel.cp_of(index)
+        cp = run.recipe.cp(index)
         split = f" on dp {mesh.stage.size // cp} x cp {cp}" * (mesh.stage.size > 1)
-        facts[f"stage {index + 1}"] = f"{stage.steps:,} steps of {stage.rows:,} x {stage.length:,} tokens{split}"
+        lines = [f"{stage.steps:,} steps of {stage.rows:,} x {stage.length:,} tokens{split}"]
+        lines += [
+            f"  {row.source}: {short(row.needed)} of {short(row.available)}, read {row.passes:.2g} times so far, "
+            f"{row.long_share:.0%} in long documents"
+            for row in supplies
+            if row.stage == index + 1
+        ]
+        facts[f"stage {index + 1}"] = "\n".join(lines)
+    if notes := shortages(supplies):
+        facts["note"] = "\n".join(notes)
     return facts | {"folder": f"{run.folder}" + f", resuming after step {run.resumed_step}" * bool(run.resumed_step)}

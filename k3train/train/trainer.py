@@ -17,6 +17,7 @@ from k3train.optim.balance import balanced_biases
 from k3train.optim.optimizer import Optimizer
 from k3train.optim.qk_clip import row_factors
 from k3train.parallel.mesh import Mesh
+from k3train.train.activations import activation_policy
 from k3train.train.batches import MicroBatch, Work, total_work
 from k3train.train.engine import Engine
 from k3train.train.graphs import Graphs
@@ -62,7 +63,8 @@ class Trainer:
         self.engine.zero_grads()
         tallies = [tally for moe in self.moes.values() for tally in (moe.histogram, moe.load)]
         torch._foreach_zero_([self.loss, *tallies, *(mla.peak_logit for mla in self.mlas.values())])
-        self._pass(micros)
+        with activation_policy(self.parts, micros[0].activations):
+            self._pass(micros)
         norm, work, world = self.engine.reduce_grads(), total_work(micros, self.mesh), self.mesh.world
         figures = torch.cat([world.sum_(self.loss)[None], norm[None], world.max_(self._extremes())])
         loss, norm, load, peak = figures.tolist()
@@ -98,7 +100,7 @@ class Trainer:
             return
         for micro in micros:
             replayable = training and micro.context.group.size == 1
-            key = (micro.columns.shape, micro.row, micro.whole_rows) if replayable else None
+            key = (micro.columns.shape, micro.row, micro.whole_rows, micro.activations) if replayable else None
             self.graphs.run(key, partial(self._micro_batch, micro), micro.columns)
 
     def _micro_batch(self, micro: MicroBatch, columns: Tensor) -> None:

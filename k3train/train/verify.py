@@ -4,7 +4,7 @@ In fp64 both sides simply train. In lower precision, rounding flips near-ties be
 the layout replays the one process's routes, and its update is checked from the one process's gradient.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -15,13 +15,11 @@ import torch
 from torch import Tensor
 
 from k3train.config.recipe import Recipe
-from k3train.data import Batch, Curriculum
-from k3train.model.moe import LatentMoe
-from k3train.model.packing import Packing
-from k3train.ops.router import route
+from k3train.data import Curriculum
 from k3train.parallel.config import ParallelConfig
 from k3train.parallel.mesh import Mesh
 from k3train.train.batches import Reader, stage_batches
+from k3train.train.replay import share_routes
 from k3train.train.setup import prepared
 from k3train.train.trainer import Trainer
 
@@ -73,7 +71,7 @@ class Pair:
     def step(self, step: int, stage: int, read: Reader) -> list[Difference]:
         alone, layout = self.alone, self.layout
         if not self.exact:
-            _share_routes(alone, layout, stage)
+            share_routes(alone, layout, stage)
         expected, found = (t.gradients(stage_batches(t.recipe, stage, t.mesh, read)) for t in (alone, layout))
         figures = {
             name: torch.tensor([getattr(o, name) for o in (found, expected)], dtype=torch.float64)
@@ -126,42 +124,3 @@ class Pair:
             return [
                 Difference(step, *key, float(error and error / size), limit) for key, (error, size) in totals.items()
             ]
-
-
-def _share_routes(alone: Trainer, layout: Trainer, stage: int) -> None:
-    """For the coming step, the one process notes each token's experts, and the layout takes the same."""
-    recipe, device = alone.recipe, alone.mesh.device
-    batch = recipe.curriculum.stages[stage].batch
-
-    def record(
-        moe: LatentMoe, routes: Tensor, places: Iterator[Tensor], logits: Tensor, packing: Packing
-    ) -> tuple[Tensor, Tensor]:
-        weights, chosen = LatentMoe.choose(moe, logits, packing)
-        routes[next(places)] = chosen
-        return weights, chosen
-
-    def replay(
-        moe: LatentMoe, routes: Tensor, places: Iterator[Tensor], logits: Tensor, packing: Packing
-    ) -> tuple[Tensor, Tensor]:
-        LatentMoe.choose(moe, logits, packing)  # for its tally
-        allowed = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, routes[next(places)].long(), True)
-        return route(logits.where(allowed, -torch.inf), torch.zeros_like(moe.bias), recipe.model.top_k)
-
-    recorded, replayed = _places(alone, stage), _places(layout, stage)
-    for name, moe in layout.moes.items():
-        routes = torch.arange(recipe.model.top_k, dtype=torch.int32, device=device).repeat(batch + 1, 1)
-        vars(alone.moes[name])["choose"] = partial(record, alone.moes[name], routes, iter(recorded))
-        vars(moe)["choose"] = partial(replay, moe, routes, iter(replayed))
-
-
-def _places(trainer: Trainer, index: int) -> list[Tensor]:
-    """For each of this rank's micro-batches, where its tokens lie in the step's batch, from 1. 0 is added padding."""
-    stage = trainer.recipe.curriculum.stages[index]
-
-    def read(rows: Sequence[int]) -> Batch:
-        places = np.add.outer(np.multiply(rows, stage.length), np.arange(1, stage.length + 1)).astype(np.int32)
-        places[places > stage.batch] = 0
-        return Batch(places, places, np.zeros_like(places), places > 0, 0)
-
-    micros = stage_batches(trainer.recipe, index, trainer.mesh, read)
-    return [micro.context.shard(micro.columns[0]).to(trainer.mesh.device) for micro in micros]

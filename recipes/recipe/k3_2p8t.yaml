@@ -6,5 +6,6 @@ defaults:
   - _self_
 
 optim: {lr: 2e-4}
-run: {micro_batch: 8192}
+run: {micro_batch: 8192, activations: recompute}
+parallel: {shard: 0}
 checkpoint: {every: 250}
