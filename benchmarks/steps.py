@@ -15,6 +15,7 @@ from k3train.config.load import load_recipe
 from k3train.model.packing import Packing
 from k3train.model.stack import K3
 from k3train.model.weights import initialise, install
+from k3train.ops import dispatch
 from k3train.ops.grads import attach_sum
 from k3train.train.loop import steps
 from k3train.train.setup import started
@@ -87,6 +88,7 @@ class Step:
 class Slice:
     """Four layers at the released widths, forward and backward only: their optimiser state would not fit."""
 
+    path: dispatch.Path = "kernel"
     warming_gib: int = 26
     peer: str | None = None
 
@@ -102,7 +104,8 @@ class Slice:
         for parameter in model.parameters():
             attach_sum(parameter, torch.zeros_like(parameter, dtype=torch.float32))
         tokens = torch.randint(8192, (8193,), dtype=torch.int32, device=CUDA)
-        return lambda: model(tokens[:-1], tokens[1:], Packing.of_rows(1, 8192, CUDA)).backward()
+        in_path = dispatch.forced(self.path)
+        return in_path(lambda: model(tokens[:-1], tokens[1:], Packing.of_rows(1, 8192, CUDA)).backward())
 
     def warm(self, side: str) -> None:
         self.micro_batch(side, 2)()
@@ -121,4 +124,6 @@ STEPS = {
     "step k3_1b, packed documents": Step("k3_1b", 10, steps=8, whole_rows=False, peer="step k3_1b"),
     "step k3_proxy": Step("k3_proxy", 3, steps=100),
     "step k3_slice": Slice(),
+    "step k3_1b, fp8": Step("k3_1b", 10, steps=8, settings=["precision=fp8"], peer="step k3_1b"),
+    "step k3_slice, fp8": Slice("fp8", peer="step k3_slice"),
 }

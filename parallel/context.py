@@ -82,9 +82,8 @@ def _zigzag(group: Group, tokens: int, device: torch.device) -> Zigzag:
     turn = torch.arange(tokens) // _run(tokens, group.size) % (2 * group.size)
     owners = torch.minimum(turn, 2 * group.size - 1 - turn).view(group.size, -1)
     order, mine = owners[group.rank].argsort(stable=True), owners == group.rank
-    indices = (index.to(device) for index in (mine.flatten().nonzero()[:, 0], order, order.argsort()))
-    sent = owners[group.rank].bincount(minlength=group.size)
-    return Zigzag(*indices, sent=sent.tolist(), received=mine.sum(1).tolist())  # type: ignore[misc]
+    queries, sent = mine.flatten().nonzero()[:, 0], owners[group.rank].bincount(minlength=group.size)
+    return Zigzag(queries.to(device), order.to(device), order.argsort().to(device), sent.tolist(), mine.sum(1).tolist())
 
 
 def _run(tokens: int, ranks: int) -> int:

@@ -95,10 +95,10 @@ class Recipe:
     eval: EvalConfig = field(default_factory=EvalConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     precision: str = "auto"
-    """Of the compute: `fp64`, `fp32`, `bf16`, or `auto` for bf16 on a GPU and fp32 on a CPU."""
+    """Of the compute: `fp64`, `fp32`, `bf16`, `fp8` (large products only), or `auto` for bf16 on a GPU and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
-        require_choice("precision", self.precision, "auto", "fp64", "fp32", "bf16")
+        require_choice("precision", self.precision, "auto", "fp64", "fp32", "bf16", "fp8")
         stages = len(self.curriculum.stages)
         for name, values in {"parallel.cp": self.parallel.cp, "run.activations": self.run.activations}.items():
             require(len(values) in (1, stages), f"{name}={values} does not match the curriculum: give 1 or {stages}.")

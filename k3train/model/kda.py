@@ -26,7 +26,7 @@ class Kda(nn.Module):
         self.out = matrix(hidden, heads * dim)
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
-        qkv, gate, decay, beta = linears(x, [self.qkv, self.gate, self.decay_down, self.beta])
+        qkv, gate, decay, beta = linears(x, [self.qkv, self.gate, self.decay_down, self.beta], thin=2)
         weights = KdaWeights(self.conv, self.a_log, self.dt_bias, self.gain)
         decay, state, halo = (
             linear(decay, self.decay_up),

@@ -34,7 +34,7 @@ class Mla(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         config, context = self.config, packing.context
-        gate, q, kv = linears(x, [self.gate, self.q_down, self.kv_down])
+        gate, q, kv = linears(x, [self.gate, self.q_down, self.kv_down], thin=2)
         q = context.to_zigzag(rms_norm(q, self.q_gain, EPS))
         kv, shared_key = context.group.gather(kv).split([config.kv_rank, config.shared_key_dim], -1)
         kv, ups = rms_norm(kv, self.kv_gain, EPS), (self.q_up, self.k_up, self.v_up)

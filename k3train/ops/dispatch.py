@@ -8,7 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 
-Path = Literal["reference", "kernel"]
+Path = Literal["reference", "kernel", "fp8"]  # fp8 is the kernels, with their large products in fp8
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -18,6 +18,10 @@ _forced: Path | None = None  # not a ContextVar: recomputation calls ops from au
 def path_for(device: torch.device, dtype: torch.dtype) -> Path:
     """The path that ops take on activations of this device and dtype."""
     return _forced or ("kernel" if device.type == "cuda" and dtype == torch.bfloat16 else "reference")
+
+
+def in_fp8() -> bool:
+    return _forced == "fp8"
 
 
 @contextmanager
@@ -44,6 +48,6 @@ def with_kernel(reference: Callable[P, R], dtype: torch.dtype | None = None) -> 
     @wraps(reference)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
         x: Any = args[0][0] if isinstance(args[0], Sequence) else args[0]
-        return (kernel() if path_for(x.device, dtype or x.dtype) == "kernel" else reference)(*args, **kwargs)
+        return (reference if path_for(x.device, dtype or x.dtype) == "reference" else kernel())(*args, **kwargs)
 
     return op

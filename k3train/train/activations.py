@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from k3train.model.stack import K3, Layer
@@ -21,17 +22,19 @@ def activation_policy(parts: Sequence[K3], policy: str) -> Iterator[None]:
             del vars(layer)["forward"]
 
 
-def _recomputed(layer: Layer, *arguments: object) -> object:
-    def contexts() -> tuple[object, object]:
-        return nullcontext(), _uncounted(layer)
-
+def _recomputed(layer: nn.Module, *arguments: object) -> object:
     return checkpoint(
-        Layer.forward, layer, *arguments, use_reentrant=False, preserve_rng_state=False, context_fn=contexts
+        Layer.forward,
+        layer,
+        *arguments,
+        use_reentrant=False,
+        preserve_rng_state=False,
+        context_fn=lambda: (nullcontext(), _uncounted(layer)),
     )
 
 
 @contextmanager
-def _uncounted(layer: Layer) -> Iterator[None]:
+def _uncounted(layer: nn.Module) -> Iterator[None]:
     """The second pass must not count its tokens again. Nothing else in a layer depends on its mode."""
     layer.eval()
     try:

@@ -39,8 +39,14 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
         f"parallel.transport={recipe.parallel.transport} needs GPUs: use collective.",
     )
     dtype = DTYPES.get(recipe.precision, torch.bfloat16 if device.type == "cuda" else torch.float32)
-    with forced(None if recipe.run.kernels else "reference"):
-        if path_for(device, dtype) == "kernel":
+    fp8 = recipe.precision == "fp8"
+    require(
+        not fp8
+        or (recipe.run.kernels and device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)),
+        "precision=fp8 needs the kernels on a Hopper or later GPU: use bf16.",
+    )
+    with forced("fp8" if fp8 else None if recipe.run.kernels else "reference"):
+        if path_for(device, dtype) != "reference":
             recipe.model.check_kernel_limits()
         _require_room(recipe, device, dtype)
         curriculum = Curriculum(recipe.curriculum.stages)

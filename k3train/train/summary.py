@@ -12,6 +12,8 @@ from k3train.train.display import short
 from k3train.train.parts import stage_spans
 from k3train.train.run import Run
 
+PATHS = {"reference": "torch references", "kernel": "GPU kernels", "fp8": "GPU kernels with fp8 products"}
+
 
 def summary(run: Run) -> dict[str, str]:
     model, mesh, store, curriculum = run.recipe.model, run.mesh, run.store, run.curriculum
@@ -20,7 +22,7 @@ def summary(run: Run) -> dict[str, str]:
     muon = sum(parameter.shape.numel() for parameter in declared if parameter.role.block)
     adamw = sum(parameter.shape.numel() for parameter in declared) - muon
     op_names = ", ".join(module.name for module in pkgutil.iter_modules(ops.__path__) if module.ispkg)
-    path = {"kernel": "GPU kernels", "reference": "torch references"}[path_for(mesh.device, run.dtype)]
+    path = PATHS[path_for(mesh.device, run.dtype)]
     facts = {
         "model": f"{short(run.counts.parameters)} parameters, {short(run.counts.active)} active; "
         f"{model.mixers.count('K')} KDA and {model.mixers.count('M')} MLA layers; "

@@ -46,7 +46,7 @@ class Trainer:
         modules = [named for part in self.parts for named in part.named_modules()]
         self.moes = {name: module for name, module in modules if isinstance(module, LatentMoe)}
         self.mlas = {name: module for name, module in modules if isinstance(module, Mla)}
-        on_kernels = mesh.device.type == "cuda" and path_for(mesh.device, dtype) == "kernel"
+        on_kernels = mesh.device.type == "cuda" and path_for(mesh.device, dtype) != "reference"
         silent = mesh.experts.replicas.size == mesh.world.size  # a micro-batch then needs no other rank, unless by cp
         self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels and silent)
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)

@@ -6,3 +6,4 @@ defaults:
   - _self_
 
 optim: {lr: 2e-3}
+run: {activations: [keep, keep, recompute, recompute]}

@@ -4,18 +4,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from k3train.ops import loss
+from k3train.ops import fp8, loss
 from k3train.ops.dispatch import forced
 from k3train.ops.grads import attach_sum
 from k3train.ops.linear import kernel as linear_kernel
 from k3train.ops.linear import reference as linear_reference
 from k3train.ops.muon import kernel as muon_kernel
 from k3train.ops.muon import reference as muon_reference
-from tests.ops.compare import DEVICE, DTYPE, assert_matches, draw, relative_rms
+from tests.ops.compare import DEVICE, DTYPE, assert_matches, draw, errors, needs_gpu, relative_rms
 
 
 def test_linears():
-    inputs = {"x": draw(37, 64), "weights": [draw(rows, 64) for rows in (16, 1024, 32, 3)], "wide": 1}
+    inputs = {"x": draw(37, 64), "weights": [draw(rows, 64) for rows in (16, 1024, 32, 3)], "wide": 1, "thin": 2}
     assert_matches(linear_kernel.linears, linear_reference.linears, inputs)
     assert [y.dtype for y in linear_kernel.linears(**inputs)] == [torch.float32, DTYPE, DTYPE, DTYPE]
 
@@ -26,6 +26,29 @@ def test_linear_adds():
 
     inputs = {"x": draw(37, 64), "weight": draw(24, 64), "y": draw(37, 24)}
     assert_matches(adding(linear_kernel.linear), adding(linear_reference.linear), inputs)
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(37, 1040), (3, 70, 5000)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quantising_gives_each_row_its_own_scale(shape, transposed):
+    x = (torch.randn(shape, device=DEVICE) * torch.logspace(-20, 20, shape[-2], device=DEVICE)[:, None]).to(DTYPE)
+    codes, scales = fp8.quantise(x.mT.contiguous().mT if transposed else x)
+    assert codes.is_contiguous() and (codes.float().abs().amax(-1) == 448).all()
+    assert relative_rms(codes.float(), x / scales[..., None]) < 2**-5  # three bits of mantissa
+
+
+@needs_gpu
+def test_fp8_products():
+    inputs = {"x": draw(256, 1024), "weights": [draw(rows, 1024) for rows in (1024, 2048, 1024, 32)], "wide": 1}
+
+    def in_fp8(**given):
+        with forced("fp8"):
+            return linear_kernel.linears(**given)
+
+    found = errors(in_fp8, linear_reference.linears, inputs)
+    assert all(0.02 < found.pop(name) < 0.045 for name in ("output 1", "output 2", "x"))  # two operands' rounding
+    assert max(found.values()) < 0.005
 
 
 def test_weight_gradients_add_up_in_the_attached_sum():

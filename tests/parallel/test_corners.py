@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.pipelining import PipelineStage
 
 from k3train.errors import UserError
 from k3train.model import head_groups
@@ -86,20 +87,27 @@ def test_all_axes_with_few_tokens_and_with_recomputation(activations):
 def bytes_sent(settings, lengths):
     """By this rank in a step of two rows: all-to-all outside MLA, and point to point."""
     sent, totals = Counter(), []
-    exchange, send = dist.all_to_all_single, dist.batch_isend_irecv
+    exchange = dist.all_to_all_single
 
     def count_exchange(result, x, *rest):
         sent["all-to-all"] += x.nbytes
         return exchange(result, x, *rest)
 
-    def count_sends(ops):
-        sent["point to point"] += sum(op.tensor.nbytes for op in ops if op.op is dist.isend and op.tensor.ndim == 3)
-        return send(ops)
+    def counting(name):
+        original = getattr(PipelineStage, name)
+
+        def send_ops(stage, *arguments):
+            ops = original(stage, *arguments)
+            sent.update({"point to point": sum(op.tensor.nbytes for op in ops)})
+            return ops
+
+        return patch.object(PipelineStage, name, send_ops)
 
     with (
         trainer_in(*settings) as trainer,
         patch.object(dist, "all_to_all_single", count_exchange),
-        patch.object(dist, "batch_isend_irecv", count_sends),
+        counting("get_fwd_send_ops"),
+        counting("get_bwd_send_ops"),
     ):
         for mla in trainer.mlas.values():
             mla.forward = lambda x, packing: x
@@ -121,7 +129,7 @@ def test_a_hop_carries_only_the_blocks_that_the_next_rank_lacks():
     sent = sum(totals[0]["point to point"] for totals in on_ranks(2, bytes_sent, settings, [16]))
     tensor = 2 * 2 * 16 * 32 * 8  # two rows, both ways, in fp64
     whole_stacks = sum(range(2, 9)) * tensor
-    assert sent == 7 * 2 * tensor < whole_stacks
+    assert sent == (2 + 6 * 1) * tensor < whole_stacks
 
 
 @given(st.integers(2, 9), st.integers(1, 5000))
