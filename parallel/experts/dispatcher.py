@@ -7,6 +7,7 @@ Shapes: R ranks, S tokens a rank, K experts a token, H experts at home on a rank
 """
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -17,12 +18,17 @@ from k3train.errors import require_choice
 from k3train.parallel.config import ParallelConfig
 from k3train.parallel.experts import planner
 from k3train.parallel.experts.collective import Collective
-from k3train.parallel.experts.tape import Tape
+from k3train.parallel.experts.tape import Tape, wide_leaf
 from k3train.parallel.experts.transport import Transport
 from k3train.parallel.group import Group
 
-# (x [N, L], weights [N, K], chosen [N, K], *matrices, pairs=) -> [N, L]. At most `pairs` of `chosen` are not -1.
+# (x [N, L], weights [N, K], chosen [N, K], *matrices, borrowed=, pairs=) -> [N, L]. `borrowed` is empty, or holds the
+# matrices of the experts from H on. At most `pairs` of `chosen` are not -1.
 Compute = Callable[..., Tensor]
+
+
+def plan_on(device: torch.device) -> Callable[..., planner.Plan]:
+    return (planner if device.type == "cpu" else import_module(f"{__package__}.planner_kernel")).plan
 
 
 class Dispatcher:
@@ -38,6 +44,10 @@ class Dispatcher:
         require_choice("parallel.transport", transport, "collective", "symmetric")
         self.group, self.balanced = group, balanced
         self.transport: Transport = Collective(group)
+        if transport == "symmetric" and group.size > 1:
+            from k3train.parallel.experts.symmetric import Symmetric  # it needs Triton
+
+            self.transport = Symmetric(group, timeout)
 
     def __call__(
         self,
@@ -56,8 +66,7 @@ class Dispatcher:
         shared = meanwhile()
         if torch.is_grad_enabled():
             return RoundTrip.apply(trip, compute, x, weights, *matrices), shared
-        work, inputs = trip.arrive(compute)
-        return trip.combine(work(*inputs, *trip.pools)), shared
+        return trip.combine(trip.arrive(compute)(trip.rows, trip.weights, *matrices, *trip.slots)), shared
 
 
 class Trip:
@@ -67,41 +76,35 @@ class Trip:
         self, transport: Transport, balanced: bool, x: Tensor, weights: Tensor, chosen: Tensor,
         matrices: Sequence[Tensor],
     ) -> None:  # fmt: skip
-        group, self.transport, self.held = transport.group, transport, len(matrices[0])
-        plan = planner.plan(chosen, group.size * self.held, group.rank, transport.gather, balanced)
+        group, self.transport, self.matrices, self.held = transport.group, transport, matrices, len(matrices[0])
+        plan = plan_on(x.device)(chosen, group.size * self.held, group.rank, transport.gather, balanced)
         most_pairs = chosen.numel() * (1 if balanced else group.size)
         self.tokens, self.loans, self.arrivals = transport.routes(plan, most_pairs)
         self.rows, self.weights, self.seats = (
             transport.buffer(name, self.arrivals.rows, like)
             for name, like in [("tokens", x), ("weights", weights), ("seats", plan.seats)]
         )
-        # The experts' kernels take one stack of matrices, so a pool holds a copy of this rank's own before the slots.
-        seats = self.held * (2 if balanced else 1)
-        self.pools = [transport.buffer(f"pool {i}", seats, matrix) for i, matrix in enumerate(matrices)]
-        self.wait = self.send(x, matrices, (weights, self.weights), (plan.seats, self.seats))
+        self.slots = [transport.buffer(f"slots {i}", self.held, own) for i, own in enumerate(matrices) if balanced]
+        self.wait = self.send(x, (weights, self.weights), (plan.seats, self.seats))
 
-    def send(self, x: Tensor, matrices: Sequence[Tensor], *along: tuple[Tensor, Tensor]) -> Callable[[], None]:
-        """Start to fill the rows and the pools. `along` holds further values of each token, with their buffers."""
+    def send(self, x: Tensor, *along: tuple[Tensor, Tensor]) -> Callable[[], None]:
+        """Start to fill the rows and the slots. `along` holds further values of each token, with their buffers."""
         parcels = [(self.tokens, rows, buffer) for rows, buffer in [(x, self.rows), *along]]
-        parcels += [(self.loans, matrices[i], slots) for i, slots in self.slots(self.pools)]
-        wait = self.transport.spread(parcels)
-        for pool, matrix in zip(self.pools, matrices, strict=True):
-            pool[: self.held].copy_(matrix)
-        return wait
+        parcels += [(self.loans, own, slots) for own, slots in zip(self.matrices, self.slots, strict=False)]
+        return self.transport.spread(parcels)
 
-    def slots(self, pools: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
-        return [(i, pool[self.held :]) for i, pool in enumerate(pools) if len(pool) > self.held]
-
-    def arrive(self, compute: Compute) -> tuple[Compute, tuple[Tensor, Tensor]]:
-        """This rank's work as a function of rows, weights and pools, and the first two of those."""
+    def arrive(self, compute: Compute) -> Callable[..., Tensor]:
+        """This rank's work, as a function of the rows, their weights, its own matrices and the slots."""
         self.wait()
-        seat = self.seats - self.transport.group.rank * 2 * self.held
-        chosen = seat.where((seat >= 0) & (seat < 2 * self.held) & self.arrivals.filled[:, None], -1)
+        chosen = planner.seats_on(self.transport.group.rank, self.seats, self.held)
+        chosen = chosen.where(self.arrivals.filled[:, None], -1)
 
-        def work(rows: Tensor, weights: Tensor, *pools: Tensor) -> Tensor:
-            return compute(rows, weights.clone(), chosen, *pools, pairs=self.arrivals.pairs)  # weights are sent once
+        def work(rows: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
+            own, borrowed = stacks[: len(self.matrices)], stacks[len(self.matrices) :]
+            # The weights are copied out of their buffer because backward does not send them again.
+            return compute(rows, weights.clone(), chosen, *own, borrowed=borrowed, pairs=self.arrivals.pairs)
 
-        return work, (self.rows, self.weights)
+        return work
 
     def combine(self, answers: Tensor) -> Tensor:
         return self.transport.collect([(self.tokens, answers, None)])[0]
@@ -112,8 +115,9 @@ class RoundTrip(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, trip: Trip, compute: Compute, x: Tensor, weights: Tensor, *matrices: Tensor) -> Tensor:
-        ctx.trip, ctx.tape, ctx.matrices = trip, Tape(), matrices
-        answers, activations = ctx.tape.record(*trip.arrive(compute), wide=trip.pools)
+        leaves = [received.detach().requires_grad_() for received in (trip.rows, trip.weights)]
+        ctx.trip, ctx.tape = trip, Tape([*leaves, *map(wide_leaf, (*matrices, *trip.slots))])
+        answers, activations = ctx.tape.record(trip.arrive(compute))
         ctx.save_for_backward(x, *activations)
         return trip.combine(answers)
 
@@ -122,10 +126,11 @@ class RoundTrip(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         trip, (x, *activations) = ctx.trip, ctx.saved_tensors
         d_answers = trip.transport.buffer("gradients", len(trip.rows), grad)
-        trip.send(x, ctx.matrices, (grad, d_answers))()
-        d_rows, d_weights, *d_pools = ctx.tape.gradients(d_answers, activations)
-        d_matrices = [d_pool[: trip.held].contiguous() for d_pool in d_pools]
+        trip.send(x, (grad, d_answers))()
+        d_rows, d_weights, *d_stacks = ctx.tape.gradients(d_answers, activations)
+        d_own, d_slots = d_stacks[: len(trip.matrices)], d_stacks[len(trip.matrices) :]
         parcels = [(trip.tokens, d_rows, None), (trip.tokens, d_weights, None)]
-        parcels += [(trip.loans, d_slots, d_matrices[i]) for i, d_slots in trip.slots(d_pools)]
+        for own, found, borrowed in zip(trip.matrices, d_own, d_slots, strict=False):
+            parcels.append((trip.loans, borrowed, own.grad if found is None else found))
         d_x, d_weights, *_ = trip.transport.collect(parcels)
-        return None, None, d_x, d_weights, *d_matrices
+        return None, None, d_x, d_weights, *d_own

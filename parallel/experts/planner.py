@@ -21,6 +21,12 @@ class Plan(NamedTuple):
     loans: Tensor  # [R, H] bool: the ranks that borrow each of this rank's experts
 
 
+def seats_on(rank: int, seats: Tensor, held: int) -> Tensor:
+    """The seats as that rank counts them, and -1 for those of other ranks."""
+    own = seats - rank * 2 * held
+    return own.where((own >= 0) & (own < 2 * held), -1)
+
+
 def plan(
     chosen: Tensor,  # [S, K] int32
     experts: int,
@@ -37,9 +43,9 @@ def plan(
         shares[expert, borrower] += pairs
 
     # An expert's pairs queue up by source rank and then by position, and the ranks serve the queue in turn.
-    expert, order = chosen.flatten().long().sort(stable=True)
-    number = counts[:rank].sum(0)[expert] + torch.arange(len(expert)) - torch.searchsorted(expert, expert)
-    server = (shares.cumsum(1)[expert] <= number[:, None]).sum(1)
+    queue, order = chosen.flatten().long().sort(stable=True)
+    number = counts[:rank].sum(0)[queue] + torch.arange(len(queue)) - torch.searchsorted(queue, queue)
+    server = (shares.cumsum(1)[queue] <= number[:, None]).sum(1)
     destination = torch.empty_like(server).scatter_(0, order, server).view_as(chosen)
 
     lent = (shares > 0) & ~home

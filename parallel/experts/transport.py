@@ -54,4 +54,4 @@ class Transport(ABC, Generic[Route]):
 
     @abstractmethod
     def collect(self, parcels: Sequence[tuple[Route, Tensor, Tensor | None]]) -> list[Tensor]:
-        """The adjoint: for each (route, answers, total), sum the answers to each row, in place if there is a total."""
+        """The adjoint. For each (route, answers, total), sum each row's answers, into the total if there is one."""
