@@ -95,7 +95,7 @@ class Recipe:
     eval: EvalConfig = field(default_factory=EvalConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     precision: str = "auto"
-    """Of the compute: `fp64`, `fp32`, `bf16`, `fp8` (large products only), or `auto` for bf16 on a GPU and fp32 on a CPU."""
+    """`fp64`, `fp32`, `bf16`, `fp8` (large products only), or `auto` for bf16 on a GPU and fp32 on a CPU."""
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, "auto", "fp64", "fp32", "bf16", "fp8")

@@ -19,7 +19,8 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[:-1], dtype=torch.float32)
     width = min(triton.next_power_of_2(columns), 2048 if x.stride(-1) == 1 else 128)
     height = (4096 if x.stride(-1) == 1 else 8192) // width
-    _quantise[(triton.cdiv(rows, height), count)](stack, codes, scales, rows, columns, *stack.stride(), height, width)
+    grid = triton.cdiv(rows, height), count
+    _quantise[grid](stack, codes, scales, rows, columns, *stack.stride(), height, width, num_warps=8)
     return codes, scales
 
 
