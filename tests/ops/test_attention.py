@@ -158,3 +158,14 @@ def test_whole_rows_match_through_cudnn(rows):
     torch.use_deterministic_algorithms(False)
     row = cudnn.SHORTEST_ROW
     assert_kernel_matches(arguments(documents(*[row] * rows, row=row), heads=3, sizes=RELEASED))
+
+
+@needs_gpu
+def test_offsets_pass_32_bits():
+    def run(q, k, v, shared_key):
+        out, lse = kernel.attention(q, k, v, documents(*[512] * (len(q) // 512)), shared_key)
+        return [x[-512:].clone() for x in (out, lse.T, *torch.autograd.grad(out, (q, k, v, shared_key), v.detach()))]
+
+    tokens = 2**31 // (96 * 128) // 512 * 512 + 1024
+    inputs = [draw(tokens, *shape) for shape in [(96, 192), (96, 128), (96, 128), (64,)]]
+    torch.testing.assert_close(run(*inputs), run(*(x[-512:] for x in inputs)))

@@ -71,3 +71,13 @@ def test_kernel_saves_nothing_large_but_the_sources():
 def test_too_many_sources_are_refused():
     with pytest.raises(ValueError, match="at most 16 sources"):
         kernel.attnres(**arguments(17, 1, 8))
+
+
+@needs_gpu
+def test_offsets_pass_32_bits():
+    def run(sources):
+        out, _ = kernel.attnres(**inputs | {"sources": sources})
+        return [x[-8:].clone() for x in (out, *torch.autograd.grad(out, sources, out))]
+
+    inputs = arguments(2, 2**31 // 7168 + 16, 7168, updated=False)
+    torch.testing.assert_close(run(inputs["sources"]), run([x[-8:] for x in inputs["sources"]]), rtol=0, atol=0)

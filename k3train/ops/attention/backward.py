@@ -12,22 +12,20 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from k3train.ops.attention.reference import KeyRanges
 from k3train.ops.attention.tiles import (
-    FLOOR,
-    LN2,
+    Blocks,
+    Steps,
     add_products,
-    describe,
+    blocks,
     dot_parts,
-    hide,
-    load,
-    load_parts,
+    load_block,
+    load_step,
     own_and_shared,
     parts,
-    place,
-    store,
+    store_block,
     store_parts,
     tiles_for,
-    walk,
 )
+from k3train.ops.attention.walk import FLOOR, LN2, hide, plan
 
 ALIGN = tl.constexpr(4)  # a tile of fp32 statistics starts on a multiple of 16 bytes
 
@@ -50,14 +48,14 @@ def backward(
     stats = lse.new_empty(2 * heads, queries + -queries % ALIGN.value)[:, :queries]
 
     tile = tiles.d_queries
-    blocks = describe(tile.block, *own_and_shared(q, k), *own_and_shared(d_q, k), out, d_out)
-    steps = describe(tile.step, k, shared_key, v)
-    tile.launch(_attention_d_queries, queries, heads, *blocks, *steps, lse, stats, ranges.first, ranges.last, scale)
+    kept = parts(*own_and_shared(q, k)), parts(*own_and_shared(d_q, k)), blocks(out), blocks(d_out)
+    steps = [*map(tile.steps, (k, shared_key, v))]
+    tile.launch(_attention_d_queries, queries, heads, *kept, *steps, lse, stats, ranges.first, ranges.last, scale)
 
     tile = tiles.d_keys
-    blocks = describe(tile.block, k, shared_key, v, d_k, d_shared, d_v)
-    steps = [*describe(tile.step, *own_and_shared(q, k), d_out), TensorDescriptor.from_tensor(stats, [1, tile.step])]
-    tile.launch(_attention_d_keys, keys, heads, *blocks, *steps, *_query_ranges(ranges, keys), scale)
+    kept = parts(k, shared_key), parts(d_k, d_shared), blocks(v), blocks(d_v)
+    steps = [*map(tile.steps, (*own_and_shared(q, k), d_out)), TensorDescriptor.from_tensor(stats, [1, tile.step])]
+    tile.launch(_attention_d_keys, keys, heads, *kept, *steps, *_query_ranges(ranges, keys), scale)
     return d_q, d_k, d_v, d_shared
 
 
@@ -69,15 +67,13 @@ def _query_ranges(ranges: KeyRanges, keys: int) -> list[Tensor]:
 
 @triton.jit(do_not_specialize=["queries", "together"])
 def _attention_d_queries(
-    q: tl.tensor_descriptor,
-    q_shared: tl.tensor_descriptor,
-    d_q: tl.tensor_descriptor,
-    d_q_shared: tl.tensor_descriptor,
-    out: tl.tensor_descriptor,
-    d_out: tl.tensor_descriptor,
-    k: tl.tensor_descriptor,
-    k_shared: tl.tensor_descriptor,
-    v: tl.tensor_descriptor,
+    q: tl.tuple,
+    d_q: tl.tuple,
+    out: Blocks,
+    d_out: Blocks,
+    k: "Steps",
+    k_shared: "Steps",
+    v: "Steps",
     lse: tl.tensor,
     stats: tl.tensor,  # [2H, Q], written for the next kernel: each head's `shift`, then its `mean`
     first: tl.tensor,
@@ -85,61 +81,63 @@ def _attention_d_queries(
     scale: tl.tensor,
     queries: tl.tensor,
     together: tl.tensor,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    BLOCK: tl.constexpr = q.block_shape[1]
-    STEP: tl.constexpr = k.block_shape[1]
-    head, query = place(queries, together, BLOCK, BACKWARDS=True)
-    start, end, bounds = walk(first, last, query, queries, BLOCK)
+    block, start, end, bounds = plan(first, last, queries, together, BLOCK, FROM_END=True)
+    head, query, live = block
     rows = query + tl.arange(0, BLOCK)
-    shift = tl.maximum(tl.load(lse + head.to(tl.int64) * queries + rows, rows < queries, other=0.0) / LN2, FLOOR)
-    d_out_tile = load(d_out, head, query)
-    mean = tl.sum(d_out_tile.to(tl.float32) * load(out, head, query), 1)  # of the weights' gradients, by weight
+    shift = tl.maximum(tl.load(lse + head.to(tl.int64) * queries + rows, live, other=0.0) / LN2, FLOOR)
+    q_tiles, d_out_tile = [load_block(part, block) for part in q], load_block(d_out, block)
+    mean = tl.sum(d_out_tile.to(tl.float32) * load_block(out, block), 1)  # the weighted mean of d_weights
     stride = tl.cdiv(queries, ALIGN).to(tl.int64) * ALIGN
-    tl.store(stats + 2 * head * stride + rows, shift, rows < queries)
-    tl.store(stats + (2 * head + 1) * stride + rows, mean, rows < queries)
+    tl.store(stats + 2 * head * stride + rows, shift, live)
+    tl.store(stats + (2 * head + 1) * stride + rows, mean, live)
 
-    q_tiles = load_parts(parts(q, q_shared), head, query)
     d_q_tiles = [tl.zeros(tile.shape, tl.float32) for tile in q_tiles]
     for key in range(start, end, STEP):
-        k_tiles, v_tile = load_parts(parts(k, k_shared), head, key), load(v, head, key)
+        k_tiles, v_tile = load_step(k, k_shared, v, head, key, end, STEP)
         dots = hide(dot_parts(q_tiles, k_tiles), key, bounds)
         d_weights = tl.dot(d_out_tile, v_tile.T)
         d_logits = tl.exp2(dots * (scale / LN2) - shift[:, None]) * (d_weights - mean[:, None])
-        d_q_tiles = add_products(d_q_tiles, d_logits.to(k.dtype), k_tiles)
-    store_parts(parts(d_q, d_q_shared), head, query, d_q_tiles, scale)
+        d_q_tiles = add_products(d_q_tiles, d_logits.to(v_tile.dtype), k_tiles)
+    store_parts(d_q, block, d_q_tiles, scale)
 
 
 @triton.jit(do_not_specialize=["keys", "together"])
 def _attention_d_keys(
-    k: tl.tensor_descriptor,
-    k_shared: tl.tensor_descriptor,
-    v: tl.tensor_descriptor,
-    d_k: tl.tensor_descriptor,
-    d_k_shared: tl.tensor_descriptor,
-    d_v: tl.tensor_descriptor,
-    q: tl.tensor_descriptor,
-    q_shared: tl.tensor_descriptor,
-    d_out: tl.tensor_descriptor,
+    k: tl.tuple,
+    d_k: tl.tuple,
+    v: Blocks,
+    d_v: Blocks,
+    q: "Steps",
+    q_shared: "Steps",
+    d_out: "Steps",
     stats: tl.tensor_descriptor,
     first: tl.tensor,  # of the queries that see each key
     last: tl.tensor,
     scale: tl.tensor,
     keys: tl.tensor,
     together: tl.tensor,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    """Works on transposed logits, [keys, queries], which feed the next products straight from registers."""
-    BLOCK: tl.constexpr = k.block_shape[1]
-    STEP: tl.constexpr = q.block_shape[1]
-    head, key = place(keys, together, BLOCK, BACKWARDS=False)
-    start, end, bounds = walk(first, last, key, keys, BLOCK)
-    k_tiles, v_tile = load_parts(parts(k, k_shared), head, key), load(v, head, key)
+    """Works on transposed logits, [keys, queries], which feed the next products straight from registers.
+
+    The sums leave few registers, so each statistic is loaded where it is used, and d_weights comes after d_v.
+    """
+    block, start, end, bounds = plan(first, last, keys, together, BLOCK, FROM_END=False)
+    head = block[0]
+    k_tiles, v_tile = [load_block(part, block) for part in k], load_block(v, block)
+
     d_k_tiles, d_v_tile = [tl.zeros(tile.shape, tl.float32) for tile in k_tiles], tl.zeros(v_tile.shape, tl.float32)
     for query in range(start // ALIGN * ALIGN, end, STEP):
-        q_tiles, d_out_tile = load_parts(parts(q, q_shared), head, query), load(d_out, head, query)
+        q_tiles, d_out_tile = load_step(q, q_shared, d_out, head, query, end, STEP)
         dots = hide(dot_parts(k_tiles, q_tiles), query, bounds)
-        weights = tl.exp2(dots * (scale / LN2) - stats.load([2 * head, query]))  # loaded any sooner, it would spill
-        d_v_tile = tl.dot(weights.to(q.dtype), d_out_tile, d_v_tile)
-        d_logits = weights * (tl.dot(v_tile, d_out_tile.T) - stats.load([2 * head + 1, query]))
-        d_k_tiles = add_products(d_k_tiles, d_logits.to(q.dtype), q_tiles)
-    store(d_v, head, key, d_v_tile)
-    store_parts(parts(d_k, d_k_shared), head, key, d_k_tiles, scale)
+        weights = tl.exp2(dots * (scale / LN2) - stats.load([2 * head, query]))
+        d_v_tile = tl.dot(weights.to(v_tile.dtype), d_out_tile, d_v_tile)
+        d_weights = tl.dot(v_tile, d_out_tile.T)
+        d_logits = weights * (d_weights - stats.load([2 * head + 1, query]))
+        d_k_tiles = add_products(d_k_tiles, d_logits.to(v_tile.dtype), q_tiles)
+    store_block(d_v, block, d_v_tile)
+    store_parts(d_k, block, d_k_tiles, scale)

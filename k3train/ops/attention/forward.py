@@ -7,63 +7,58 @@ from torch import Tensor
 
 from k3train.ops.attention.reference import KeyRanges
 from k3train.ops.attention.tiles import (
-    FLOOR,
-    LN2,
-    describe,
+    Blocks,
+    Steps,
+    blocks,
     dot_parts,
-    hide,
-    load,
-    load_parts,
+    load_block,
+    load_step,
     own_and_shared,
     parts,
-    place,
-    store,
+    store_block,
     tiles_for,
-    walk,
 )
+from k3train.ops.attention.walk import FLOOR, LN2, hide, plan
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, shared_key: Tensor | None, ranges: KeyRanges) -> tuple[Tensor, Tensor]:
     queries, heads, width = q.shape
     out, lse = q.new_empty(queries, heads, v.shape[2]), q.new_empty(heads, queries, dtype=torch.float32)
     tile = tiles_for(k, v, shared_key).forward
-    blocks, steps = describe(tile.block, *own_and_shared(q, k), out), describe(tile.step, k, shared_key, v)
-    tile.launch(_attention_forward, queries, heads, *blocks, *steps, lse, ranges.first, ranges.last, width**-0.5)
+    tensors = parts(*own_and_shared(q, k)), blocks(out), *map(tile.steps, (k, shared_key, v)), lse
+    tile.launch(_attention_forward, queries, heads, *tensors, ranges.first, ranges.last, width**-0.5)
     return out, lse
 
 
 @triton.jit(do_not_specialize=["queries", "together"])
 def _attention_forward(
-    q: tl.tensor_descriptor,
-    q_shared: tl.tensor_descriptor,
-    out: tl.tensor_descriptor,
-    k: tl.tensor_descriptor,
-    k_shared: tl.tensor_descriptor,
-    v: tl.tensor_descriptor,
+    q: tl.tuple,
+    out: Blocks,
+    k: "Steps",
+    k_shared: "Steps",
+    v: "Steps",
     lse: tl.tensor,
     first: tl.tensor,
     last: tl.tensor,
     scale: tl.tensor,
     queries: tl.tensor,
     together: tl.tensor,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
-    BLOCK: tl.constexpr = q.block_shape[1]
-    STEP: tl.constexpr = k.block_shape[1]
-    VALUES: tl.constexpr = v.block_shape[2]
-    head, query = place(queries, together, BLOCK, BACKWARDS=True)
-    start, end, bounds = walk(first, last, query, queries, BLOCK)
-    q_tiles = load_parts(parts(q, q_shared), head, query)
+    block, start, end, bounds = plan(first, last, queries, together, BLOCK, FROM_END=True)
+    head, query, live = block
+    q_tiles = [load_block(part, block) for part in q]
 
     top, mass = tl.full((BLOCK,), FLOOR, tl.float32), tl.zeros((BLOCK,), tl.float32)
-    total = tl.zeros((BLOCK, VALUES), tl.float32)
+    total = tl.zeros((BLOCK, out.width), tl.float32)
     for key in range(start, end, STEP):
-        k_tiles, v_tile = load_parts(parts(k, k_shared), head, key), load(v, head, key)
+        k_tiles, v_tile = load_step(k, k_shared, v, head, key, end, STEP)
         dots = hide(dot_parts(q_tiles, k_tiles), key, bounds)
         new_top = tl.maximum(top, tl.max(dots, 1) * (scale / LN2))
         weights, fade = tl.exp2(dots * (scale / LN2) - new_top[:, None]), tl.exp2(top - new_top)
         top, mass = new_top, mass * fade + tl.sum(weights, 1)
-        total = tl.dot(weights.to(v.dtype), v_tile, total * fade[:, None])
+        total = tl.dot(weights.to(v_tile.dtype), v_tile, total * fade[:, None])
 
-    store(out, head, query, total * (1 / tl.where(mass == 0, 1, mass))[:, None])
-    rows = query + tl.arange(0, BLOCK)
-    tl.store(lse + head.to(tl.int64) * queries + rows, (top + tl.log2(mass)) * LN2, rows < queries)
+    store_block(out, block, total * (1 / tl.where(mass == 0, 1, mass))[:, None])
+    tl.store(lse + head.to(tl.int64) * queries + query + tl.arange(0, BLOCK), (top + tl.log2(mass)) * LN2, live)

@@ -48,7 +48,7 @@ class _AttnRes(torch.autograd.Function):
         ctx.eps, ctx.updated = eps, update is not None
         out, total = torch.empty_like(running), torch.empty_like(running) if ctx.updated else running
         stats = running.new_empty(tokens, 2 * len(sources) + 1, dtype=torch.float32)
-        tile = tile_for(width, registers=64)
+        tile = tile_for(width)
         _mix_forward[(tile.to_cover(tokens),)](
             _slots(sources, out), update if ctx.updated else out, total, query, gain, out, stats,
             eps, tokens, len(sources), int(ctx.updated), width, **tile._asdict()
@@ -64,7 +64,7 @@ class _AttnRes(torch.autograd.Function):
         d_out = torch.zeros_like(sources[0]) if d_out is None else d_out.contiguous()
         d_sources = [torch.empty_like(source) for source in sources]
         present = sum(1 << i for i, grad in enumerate(so_far) if grad is not None)
-        tile = tile_for(width, registers=168)
+        tile = tile_for(width, backward=True)
         programs = tile.resident(tokens, d_out.device)
         d_vectors = stats.new_empty(programs, 2, width)
         _mix_backward[(programs,)](

@@ -28,7 +28,7 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         tokens, width = x.shape
-        tile, out = tile_for(width, registers=64), x.new_empty(x.shape)
+        tile, out = tile_for(width), x.new_empty(x.shape)
         _norm_forward[(tile.to_cover(tokens),)](x, gain, out, eps, tokens, x.stride(0), width, **tile._asdict())
         ctx.save_for_backward(x, gain)
         ctx.eps = eps
@@ -38,7 +38,7 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
         x, gain = ctx.saved_tensors
         tokens, width = x.shape
-        tile = tile_for(width, registers=128)
+        tile = tile_for(width, backward=True)
         programs = tile.resident(tokens, x.device)
         d_x, d_gains = x.new_empty(x.shape), x.new_empty(programs, width, dtype=torch.float32)
         _norm_backward[(programs,)](

@@ -29,13 +29,13 @@ class Tile(NamedTuple):
         return min(self.to_cover(tokens), card(device).processors * (REGISTERS // (32 * self.num_warps * self.maxnreg)))
 
 
-def tile_for(width: int, registers: int) -> Tile:
-    """16 values to a thread, which may use up to `registers`, and no more warps than one row needs."""
+def tile_for(width: int, backward: bool = False) -> Tile:
+    """32 values to a thread, and no more warps than one row needs: sums across warps are slow."""
     if width > MAX_WIDTH:
         raise ValueError(f"The norm kernels hold rows of at most {MAX_WIDTH} channels, not {width}")
-    columns = max(16, triton.next_power_of_2(width))
-    warps = min(16, triton.cdiv(columns, 512))
-    return Tile(triton.cdiv(512, columns), columns, warps, min(registers, REGISTERS // (32 * warps)))
+    columns = triton.next_power_of_2(width)
+    warps = triton.cdiv(columns, 1024)
+    return Tile(triton.cdiv(1024, columns), columns, warps, min(255 if backward else 128, REGISTERS // (32 * warps)))
 
 
 @triton.jit
