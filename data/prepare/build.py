@@ -28,7 +28,7 @@ from k3train.data.prepare.split import hold_out
 from k3train.data.prepare.workers import start_workers
 from k3train.errors import UserError, require
 
-REVISION = 2
+REVISION = 3
 """Raised whenever the same input and settings would give another store, so that old caches are not reused."""
 NOT_CONTENT = ("path", "held_out_path", "cache", "workers", "ray")
 AFTER_SHARDS = ("held_out_tokens", "max_removed", "deduplicate", "similarity")

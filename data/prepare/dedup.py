@@ -9,10 +9,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from k3train.data.arrays import by_value, distinct, owners
+from k3train.data.arrays import bounds, by_value, distinct, flatten, groups, owners
 from k3train.data.prepare.catalog import KEPT, Catalog
 from k3train.data.prepare.shard import Shard
-from k3train.data.prepare.shingles import BINS, estimated_similarity, mix, similarity
+from k3train.data.prepare.shingles import BINS, WINDOW, estimated_similarity, mix, similarities
 from k3train.data.prepare.workers import Workers
 from k3train.data.vocabulary import Vocabulary
 
@@ -22,6 +22,8 @@ FEWEST_BINS = 3
 """A band with fewer bins in use would pair short documents that have next to nothing in common."""
 UNSURE = 0.12
 """Within this of the threshold, three standard errors of a signature's estimate, the texts themselves are compared."""
+LARGEST_COMPARED = 1 << 24
+"""For a pair of more tokens than this the estimate decides alone, which bounds memory."""
 
 
 def deduplicate(catalog: Catalog, vocabulary: Vocabulary, threshold: float, workers: Workers) -> None:
@@ -94,9 +96,19 @@ def _verify(
         signatures[members] = shards[shard].signatures()[local]
         spans[members] = starts[local[:, None] + [0, 1]]
     estimates = estimated_similarity(signatures[::2], signatures[1::2])
+    sizes = np.diff(spans).reshape(-1, 2)
     if least == 1:  # equal digests, confirmed by equal signatures and sizes
-        return (estimates == 1) & (np.diff(spans[::2]) == np.diff(spans[1::2])).ravel()
-    for pair in np.flatnonzero(abs(estimates - least) < UNSURE):
-        texts = (vocabulary.decode(shards[home[i]].tokens(*spans[i])) for i in (2 * pair, 2 * pair + 1))
-        estimates[pair] = similarity(*texts)
+        return (estimates == 1) & (sizes[:, 0] == sizes[:, 1])
+    unsure = np.flatnonzero((abs(estimates - least) < UNSURE) & (sizes.sum(axis=1) <= LARGEST_COMPARED))
+    for group in groups(sizes[unsure].sum(axis=1), WINDOW):
+        slots = (2 * unsure[group, None] + [0, 1]).ravel()
+        estimates[unsure[group]] = _compare(shards, home[slots], spans[slots], vocabulary)
     return estimates >= least
+
+
+def _compare(shards: list[Shard], home: np.ndarray, spans: np.ndarray, vocabulary: Vocabulary) -> np.ndarray:
+    by_shard = list(by_value(home))
+    tokens = np.concatenate([chunk for shard, members in by_shard for chunk in shards[shard].read(*spans[members].T)])
+    order = np.concatenate([members for _, members in by_shard])
+    data, edges = flatten(vocabulary.pieces.take(tokens))
+    return similarities(data, edges[bounds(np.diff(spans[order]).ravel())], order)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from k3train.data.arrays import Marks, ranges
-from k3train.data.prepare.shingles import Shingles, mix
+from k3train.data.prepare.shingles import ODD, Shingles, mix
 
 SEGMENT = 1024
 SHORTEST_JUDGED = 256
@@ -105,12 +105,16 @@ def _alike(data: np.ndarray, line_starts: np.ndarray, counts: np.ndarray) -> np.
 
 def _repeated(values: np.ndarray, counts: np.ndarray, times: int) -> np.ndarray:
     """Whether each value has already come `times` times in its run. One sort of (hash, position) finds them."""
-    bits = np.uint64(len(values).bit_length())
-    keys = mix(values + np.repeat(mix(np.arange(len(counts), dtype=np.uint64)), counts))
-    keys = np.sort(keys << bits | np.arange(len(values), dtype=np.uint64))
-    again = keys[times:][(keys[times:] ^ keys[:-times]) >> bits == 0]
+    positions = np.uint64((1 << len(values).bit_length()) - 1)
+    keys = np.repeat(mix(np.arange(len(counts), dtype=np.uint64)), counts)
+    keys += values
+    keys *= ODD[0]  # the high bits of a product depend on all of the value
+    keys &= ~positions
+    keys |= np.arange(len(values), dtype=np.uint64)
+    keys.sort()
+    again = keys[times:][keys[times:] ^ keys[:-times] <= positions]
     repeated = np.zeros(len(values), bool)
-    repeated[(again & ((np.uint64(1) << bits) - np.uint64(1))).view(np.int64)] = True
+    repeated[(again & positions).view(np.int64)] = True
     return repeated
 
 
@@ -135,14 +139,17 @@ def judge(c: Counts) -> list[Rule]:
         in_ascii & (c.words > 60) & (c.letters + c.separators * (c.separators > 0.3 * c.words) > 0.995 * c.visible)
     )
     keywords = no_sentences & ((c.short_words < 0.1 * c.words) | (c.openings < 0.65 * c.shingles))
-    repeated = judged & (c.repeats > 0.9 * c.shingles)
+    repeated = c.repeats > 0.9 * c.shingles
+    short_loop = repeated & (c.openings < 0.25 * c.shingles)
+    wordy = (c.letters + c.non_ascii > 0.8 * c.visible) & (c.symbols < 0.08 * c.visible)
+    varied_loop = wordy & (c.repeats > 0.55 * c.shingles) & (c.openings < 0.4 * c.shingles)
     monotonous = (64 * c.shingles < c.visible) | (c.visible == 0)
     return [
         Rule("binary", 1, c.unprintable > np.maximum(0.03 * c.size, 2)),
         Rule("log", 2, has_numbers & (c.clock_times >= np.maximum(0.4 * c.lines, 2))),
         Rule("encoded", 1, in_ascii & (base64 | hex_dump)),
-        Rule("looping", 2, repeated & (c.openings < 0.25 * c.shingles)),
-        Rule("looping", 3, repeated | (judged & monotonous)),
+        Rule("looping", 2, judged & (short_loop | varied_loop)),
+        Rule("looping", 3, judged & (repeated | monotonous)),
         Rule("log", 4, has_numbers & (c.alike_lines > 0.6 * c.lines)),
         Rule("log", 5, has_numbers & (c.repeats > 0.4 * c.shingles) & (c.lines >= 3)),
         Rule("encoded", 16, in_ascii & hexadecimal),

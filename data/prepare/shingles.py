@@ -46,7 +46,7 @@ def windows(data: np.ndarray, edges: np.ndarray) -> Iterator[tuple[int, np.ndarr
 
 def shingle(data: np.ndarray, edges: np.ndarray) -> Shingles:
     is_visible = data > 32
-    visible, text = Marks(is_visible), np.concatenate([data[is_visible], np.zeros(WIDTH, np.uint8)])
+    visible, text = Marks(is_visible), np.concatenate([data.compress(is_visible), np.zeros(WIDTH, np.uint8)])
     edges = visible.before(edges)
     is_start = (
         text[:-WIDTH] * np.uint8(149) + text[1 : 1 - WIDTH] * np.uint8(59) + text[2 : 2 - WIDTH] * np.uint8(103) < 32
@@ -89,11 +89,14 @@ def estimated_similarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return 1 - np.count_nonzero(first != second, axis=-1) / np.maximum(used, 1)
 
 
-def similarity(first: bytes, second: bytes) -> float:
-    """The exact Jaccard similarity of two texts' shingles."""
-    sets = []
-    for text in (first, second):
-        pieces = windows(np.frombuffer(text, np.uint8), np.array([0, len(text)]))
-        sets.append(distinct(np.concatenate([shingle(window, edges).hashes for _, window, edges in pieces])))
-    union = len(distinct(np.concatenate(sets)))
-    return (len(sets[0]) + len(sets[1]) - union) / max(union, 1)
+def similarities(data: np.ndarray, edges: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    """The exact Jaccard similarity of the shingles of pairs of texts. Pair i is the texts in slots 2i and 2i + 1."""
+    slots, found = slots.astype(np.uint64), [np.zeros(0, np.uint64)]
+    labels = (slots >> np.uint64(1) << np.uint64(44)) | (slots & np.uint64(1))
+    for _, window, window_edges in windows(data, edges):
+        shingles = shingle(window, window_edges)
+        found.append(np.repeat(labels, shingles.counts) | (shingles.hashes >> np.uint64(21) << np.uint64(1)))
+    keys = distinct(np.concatenate(found))  # by pair, then by 43 bits of hash, then by side
+    pair, is_shared = (keys >> np.uint64(44)).view(np.int64), keys[1:] ^ keys[:-1] == 1
+    shared, total = (np.bincount(some, minlength=len(slots) // 2) for some in (pair[1:][is_shared], pair))
+    return shared / np.maximum(total - shared, 1)

@@ -24,6 +24,7 @@ JSON_FILE, TIKTOKEN_FILE, CONFIG_FILE = "tokenizer.json", "tiktoken.model", "tok
 END_OF_TEXT_NAMES = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 K3_RESERVED = 256
 PIECE = 1 << 20
+LONG_TEXT = 4096
 RELOAD_AFTER = 48 << 20
 """gigatoken remembers every distinct word it meets, so it is loaded afresh after this many bytes."""
 LIKELY_CUT = re.compile(rb"(?<=\S)[ \n]|(?<=\S\n)\S|(?<=\w)[,;]|\xe3\x80\x82")
@@ -80,6 +81,9 @@ class Tokenizer:
             self._backend, self._encoded = None, 0
             self._backend = self._load()[0]
         self._encoded += len(data)
+        if len(data) > LONG_TEXT * len(texts):  # here a call for each text is faster than one for the batch
+            each = [self._backend.encode(text) for text in texts.to_pylist()]
+            return np.concatenate(each, dtype=self.vocabulary.dtype, casting="unsafe"), np.array(list(map(len, each)))
         layout = self._backend.encode_batch(texts.to_pylist(), parallel=False).layout
         return layout.content.data.astype(self.vocabulary.dtype), np.diff(layout.offsets.data)
 

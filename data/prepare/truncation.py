@@ -5,7 +5,7 @@ import re
 SHORTEST = 2048
 """Smaller documents are often excerpts on purpose, and give too little evidence."""
 CONTEXT = 1 << 16
-MARKED = re.compile(r"(\ufffd|[\[(<]\W*(output |content |file )?truncated[^\n]{0,40}[\])>])\s*\Z", re.IGNORECASE)
+MARKED = re.compile(r"(\ufffd|[\[(<]\W*(output |content |file )?truncated( \d+ \w+)?\W*[\])>])\s*\Z", re.IGNORECASE)
 MARKUP = re.compile(rb"\s*(<!doctype html|<html|<\?xml|\[?\s*\{\s*\")", re.IGNORECASE)
 LAST_WORD = re.compile(r"\w+\Z")
 STATEMENT = re.compile(r"\s*(return|yield|raise|del|import|from|export|[\w.]+ =) ")

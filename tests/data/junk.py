@@ -104,6 +104,9 @@ JUNK = {
     },
     "looping": {
         "character": lambda size, rng, text: rng.choice("a-=0") * size + "\n",
+        "counter": lambda size, rng, text: _lines(
+            size, lambda i: f"Page {i} of the list. Click here to see more results."
+        ),
         "phrase": _repeated(20),
         "sentence": _repeated(100),
         "paragraph": _repeated(1500),

@@ -1,11 +1,17 @@
 import random
 
+import numpy as np
 import pytest
 
 from k3train.data.prepare import dedup, parts
-from k3train.data.prepare.shingles import similarity
+from k3train.data.prepare.shingles import similarities
 from tests.data.corpora import dropped, ideographs, prepared, prose, source_code, texts, write_jsonl
 from tests.data.junk import edited
+
+
+def similarity(first, second):
+    edges = np.cumsum([0, len(first), len(second)])
+    return similarities(np.frombuffer(first + second, np.uint8), edges, np.arange(2))[0]
 
 
 def verdicts(store):
