@@ -74,7 +74,7 @@ def test_kernel_under_any_routing(routing):
     assert_matches(kernel.experts, reference.experts, case(700, 40, 24, 7, 3, routing))
 
 
-@pytest.mark.parametrize("shape", [(0, 16, 16, 2, 2), (1, 8, 8, 3, 1), (90, 264, 136, 2, 2)])
+@pytest.mark.parametrize("shape", [(0, 16, 16, 2, 2), (1, 136, 72, 3, 8), (200, 8, 8, 3, 1), (90, 264, 136, 2, 2)])
 def test_kernel_at_awkward_sizes(shape):
     assert_matches(kernel.experts, reference.experts, case(*shape))
 

@@ -66,10 +66,10 @@ def test_ties_go_to_the_lowest_index(route):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_non_finite_logits_give_distinct_experts_and_counts_in_range(route):
     nan, inf = math.nan, math.inf
-    logits = torch.tensor([[nan] * 5, [-nan] * 5, [0, nan, inf, -inf, 1], [-inf] * 5], device=DEVICE)
+    logits = torch.tensor([[nan] * 5, [-nan] * 5, [-inf, nan, inf, -nan, 1], [-inf] * 5], device=DEVICE)
     tally = empty_tally(torch.ones(4, dtype=torch.bool, device=DEVICE), 5, 10)
     weights, chosen = route(logits, logits.new_zeros(5), 3, tally)
-    assert chosen.tolist() == [[0, 1, 2], [0, 1, 2], [1, 2, 4], [0, 1, 2]]
+    assert chosen.tolist() == [[0, 1, 2], [0, 1, 2], [1, 3, 2], [0, 1, 2]]
     assert weights[:3].isnan().all() and not weights[3].any()
     assert tally.histogram.sum(1).tolist() == [4] * 5
 

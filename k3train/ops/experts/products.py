@@ -18,8 +18,6 @@ from k3train.ops.experts.groups import Groups
 from k3train.ops.experts.tiles import TILE, Tiling, block_at, tiling_for
 from k3train.ops.gates.situ import situ
 
-STREAM = [16, 5]  # elements a thread, and pipeline stages, in the backward pass's elementwise loop
-
 
 def activate(
     x: Tensor,  # [T, L]
@@ -69,11 +67,11 @@ def activate_backward(
     tiling = tiling_for("activate_backward", both.device, width, latent)
     d_both, hidden = torch.empty_like(both), both.new_empty(groups.rows, width)
     d_weight = groups.weight_of_row.new_empty(triton.cdiv(width, tiling.columns), groups.rows)
-    stream = STREAM[0] * 32 * tiling.warps // tiling.columns, STREAM[1]
+    streamed = 16 * 32 * tiling.warps // tiling.columns  # the rows that give each thread 16 elements
     launch = _launcher(_activate_backward, tiling, groups, latent, width)
     for down, edges in groups.by_stack(downs):
         inputs = d_out, groups.token_of_row, groups.weight_of_row, in_blocks(down, 1, tiling.step, tiling.columns), both
-        launch(edges, *inputs, d_both, hidden, d_weight, groups.rows, caps, *stream)
+        launch(edges, *inputs, d_both, hidden, d_weight, groups.rows, caps, streamed)
     return d_both, hidden, d_weight.sum(0)
 
 
@@ -100,6 +98,17 @@ def _tiles(edges: tl.tensor, E: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and right columns. A thread holds its share of both, so nothing moves."""
     return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def _situ_in_order(
+    gate: tl.tensor, up: tl.tensor, CAPS: tl.constexpr, DTYPE: tl.constexpr, always: tl.tensor
+) -> tl.tensor:
+    """SiTU behind a branch that the compiler cannot tell is always taken, so that it stays where it is written."""
+    value = tl.zeros(gate.shape, DTYPE)
+    if always:
+        value = situ(gate, up, CAPS)[0].to(DTYPE)
+    return value
 
 
 @triton.jit(do_not_specialize_on_alignment=["edges"])
@@ -131,9 +140,13 @@ def _activate(
             matrix = load_block(gate_up, [2 * expert, column, start]).reshape(2 * BLOCK_N, BLOCK_D)
             total = tl.dot(gather(x, token, start, D, BLOCK_D), matrix.T, total)
         gate, up = _halves(total)
+        gate_halves, up_halves = _halves(gate), _halves(up)
+        # The three stores share one staging buffer. Half of SiTU runs while each of the first two drains.
         store_block(gates, [row, column], gate)
+        left = _situ_in_order(gate_halves[0], up_halves[0], CAPS, x.dtype.element_ty, first >= 0)
         store_block(ups, [row, column], up)
-        store_block(hidden, [row, column], situ(gate, up, CAPS)[0])
+        right = _situ_in_order(gate_halves[1], up_halves[1], CAPS, x.dtype.element_ty, tiles >= 0)
+        store_block(hidden, [row, column], tl.join(left, right).permute(0, 2, 1).reshape(TILE, BLOCK_N))
 
 
 @triton.jit(do_not_specialize_on_alignment=["edges"])
@@ -183,8 +196,7 @@ def _activate_backward(
     d_weight: tl.tensor,  # [ACROSS, R]: each strip of columns has its own part of the sum
     all_rows: tl.tensor,
     CAPS: tl.constexpr,
-    SLICE: tl.constexpr,
-    STAGES: tl.constexpr,
+    STREAMED: tl.constexpr,  # the rows that one step of the last loop takes
     expert_of_tile: tl.tensor,
     edges: tl.tensor,
     E: tl.constexpr,
@@ -213,8 +225,8 @@ def _activate_backward(
     inside = (column < N) | (N % BLOCK_N == 0)
     tl.store(hidden + (top + tl.arange(0, TILE)[:, None]) * N + column, total, inside)
     tl.debug_barrier()
-    for offset in tl.range(0, TILE, SLICE, num_stages=STAGES):
-        row = top + offset + tl.arange(0, SLICE)[:, None]
+    for offset in tl.range(0, TILE, STREAMED, num_stages=5):
+        row = top + offset + tl.arange(0, STREAMED)[:, None]
         weight = tl.load(weight_of_row + row)
         d_weighted = tl.load(hidden + row * N + column, inside, 0.0).to(tl.float32)
         gate = tl.load(both + row * 2 * N + column, inside, 0.0).to(tl.float32)

@@ -48,7 +48,7 @@ HOPPER = {
 PORTABLE = {
     "activate": [Tiling(64, 32, 8, 3)],
     "multiply": [Tiling(128, 32, 8, 3)],
-    "activate_backward": [Tiling(128, 32, 8, 3)],
+    "activate_backward": [Tiling(64, 32, 4, 3)],
     "outer": [Tiling(128, 32, 8, 5)],
 }
 
@@ -62,7 +62,7 @@ def tiling_for(product: str, device: torch.device, width: int, depth: int = 0) -
 @triton.jit
 def block_at(index: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The row and column of the index-th of `down` by `ACROSS` blocks."""
-    if ACROSS * BAND <= 128:  # whole rows of blocks already make a band
+    if ACROSS <= 8:  # so narrow that plain row order is as compact
         return index // ACROSS, index % ACROSS
     top, within = index // (BAND * ACROSS) * BAND, index % (BAND * ACROSS)
     height = tl.minimum(down - top, BAND)

@@ -14,7 +14,7 @@ from k3train.ops.router import reference
 from k3train.ops.router.reference import Tally
 
 MAX_EXPERTS, MAX_TOP_K = 1024, 32
-SCORES = 2048  # a program takes as many tokens as have this many scores
+SCORES, WARPS = 4096, 8  # of one program; with smaller programs, more of them queue to add to `load`
 EPSILON = tl.constexpr(reference.EPSILON)
 TAKEN = tl.constexpr(-(2**31))  # below the key of any float
 
@@ -32,7 +32,8 @@ def route(logits: Tensor, bias: Tensor, top_k: int, tally: Tally | None = None) 
 def _launch(kernel: Any, tokens: int, experts: int, top_k: int, *arguments: Any) -> None:
     block_e, block_k = triton.next_power_of_2(experts), triton.next_power_of_2(top_k)
     block_t = SCORES // block_e
-    kernel[(triton.cdiv(tokens, block_t),)](*arguments, tokens, experts, top_k, block_t, block_e, block_k)
+    sizes = tokens, experts, top_k, block_t, block_e, block_k
+    kernel[(triton.cdiv(tokens, block_t),)](*arguments, *sizes, num_warps=WARPS)
 
 
 class _Route(torch.autograd.Function):
