@@ -71,6 +71,10 @@ def test_boundaries_on_and_beside_a_split():
     on_ranks(4, compare_with_one_process, ["model.layers=3", "parallel.cp=4"], [[row] for row in rows], 80)
 
 
+def test_a_row_of_several_zigzag_rounds():
+    on_ranks(2, compare_with_one_process, ["model.layers=2", "parallel.cp=2"], [[(900, 150)]], 1100)
+
+
 @pytest.mark.parametrize("balanced", [True, False])
 def test_a_rank_whose_experts_get_no_tokens(balanced):
     settings = ["model.layers=3", "parallel.ep=2", "parallel.shard=0", f"parallel.balanced={balanced}"]

@@ -14,8 +14,8 @@ from tests.support import tiny
 # Awkward on purpose: rows, lengths, heads and widths that few group sizes divide; a last stage of one row, which leaves
 # ranks with padding alone; stages that end inside a block; thresholds low enough that both kinds of clipping act.
 AWKWARD = (
-    "curriculum.stages=[{length:13,batch:91,tokens:91},{length:70,batch:350,tokens:350},{length:301,batch:301,tokens:301}]",
-    *("model.layers=8", "model.experts=12", "model.mla_heads=3", "model.kda_heads=2", "model.init_std=0.1"),
+    "curriculum.stages=[{length:13,batch:91,tokens:91},{length:35,batch:105,tokens:105},{length:101,batch:101,tokens:101}]",
+    *("model.layers=8", "model.experts=12", "model.mla_heads=3", "model.kda_heads=2"),
     *("optim.clip_norm=0.1", "optim.clip_logit=3", "run.micro_batch=150"),
 )
 
@@ -50,7 +50,9 @@ def assert_equal(differences):
 @pytest.mark.parametrize(("ranks", "settings"), LAYOUTS)
 @pytest.mark.parametrize("precision", ["fp64", "fp32"])
 def test_the_layout_equals_one_process(corpus, ranks, settings, precision):
-    recipe = tiny(f"data.path={corpus}", f"precision={precision}", *AWKWARD, *settings)
+    # Large weights magnify mistakes. They magnify rounding too, past fp32's limit even between two single processes.
+    weights = ["model.init_std=0.1"] if precision == "fp64" else []
+    recipe = tiny(f"data.path={corpus}", f"precision={precision}", *AWKWARD, *weights, *settings)
     assert_equal(on_ranks(ranks, verify, recipe)[0])
 
 
