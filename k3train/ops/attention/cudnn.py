@@ -11,7 +11,7 @@ SHORTEST_ROW = 4096
 
 
 def is_faster(q: Tensor, v: Tensor, ranges: KeyRanges) -> bool:
-    """Only where that was measured: the released head sizes, long rows, and offsets within 32 bits."""
+    """At the released head sizes, on long rows. It does not promise the same bits each time, as our kernels do."""
     sizes = (q.shape[2], v.shape[2]) == (192, 128) and ranges.row >= SHORTEST_ROW and q.numel() < 2**31
     return sizes and q.is_cuda and card(q.device).hopper and not torch.are_deterministic_algorithms_enabled()
 
@@ -33,7 +33,7 @@ def backward(
     d_out: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     row = ranges.row
-    tensors = (_by_row(x, row) for x in (d_out, q, _joined(k, shared_key), v, out))
+    tensors = (_by_row(x, row) for x in (d_out.contiguous(), q, _joined(k, shared_key), v, out))
     lse = lse.view(len(lse), -1, row, 1).transpose(0, 1).contiguous()
     seed = q.new_empty((), dtype=torch.int64)  # of a dropout that is off
     grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(

@@ -32,7 +32,8 @@ def attention(
     shared_key: Tensor | None = None,  # [K, Ds]
 ) -> tuple[Tensor, Tensor]:  # [Q, H, Dv], [H, Q]
     """The output, and the logits' log-sum-exp, which has no gradient. An empty range gives 0 and -inf."""
-    k = whole_keys(k, shared_key)
+    if shared_key is not None:
+        k = whole_keys(k, shared_key[:, None])
     query_cuts, key_cuts = _independent_parts(ranges)
     qs, ks, vs = _cut(q, query_cuts), _cut(k, key_cuts), _cut(v, key_cuts)
     bounds = torch.stack([ranges.first, ranges.last]).tensor_split(query_cuts, 1)
@@ -41,11 +42,9 @@ def attention(
     return torch.cat([out.transpose(0, 1) for out in outs]).to(q.dtype), torch.cat(lses, 1).detach()
 
 
-def whole_keys(k: Tensor, shared_key: Tensor | None) -> Tensor:
-    """[K, H, Dk + Ds]"""
-    if shared_key is None:
-        return k
-    return torch.cat([k, shared_key.flatten(1)[:, None].expand(-1, k.shape[1], -1)], -1)
+def whole_keys(k: Tensor, shared_key: Tensor) -> Tensor:
+    """[K, H, Dk] and [K, 1, Ds] as [K, H, Dk + Ds]"""
+    return torch.cat([k, shared_key.expand(-1, k.shape[1], -1)], -1)
 
 
 def _independent_parts(ranges: KeyRanges) -> tuple[list[int], list[int]]:

@@ -1,6 +1,6 @@
 """Block Attention Residuals on Triton kernels. T tokens, W channels, N sources.
 
-The kernels loop over the sources at run time, so that all of a model's mixes share one compiled pair.
+The kernels loop over the sources at run time, so that mixes with different numbers of them share compiled code.
 """
 
 from collections.abc import Sequence
@@ -167,32 +167,31 @@ def _mix_backward(
         rows, columns, inside = locate(tile, tokens, WIDTH, ROWS, COLUMNS)
         at, live = rows * WIDTH + columns, rows < tokens
         row_stats = stats + rows * (2 * count + 1)
+        if present & 1:
+            prefetch(so_far[0], rows, WIDTH, tokens, WIDTH)
         lse = load(row_stats + 2 * count, live)
-        d_rows = tl.load(d_out + at, inside, other=0.0)
+        d_rows = load(d_out + at, inside, LAST_USE=True)
 
         mixed = tl.zeros((ROWS, COLUMNS), tl.float32)
         for i in range(count):
-            if (present >> i) & 1:
-                prefetch(_pick(so_far, i), rows, WIDTH, tokens, WIDTH)
             mixed += tl.exp(load(row_stats + 2 * i, live) - lse) * load(_pick(sources, i) + at, inside)
         prefetch(d_out, rows + ROWS, WIDTH, tokens, WIDTH)
-        d_mixed, d_gain_rows = norm_gradients(
-            mixed, load_vector(gain, WIDTH, COLUMNS), d_rows.to(tl.float32), eps, WIDTH
-        )
+        d_mixed, d_gain_rows = norm_gradients(mixed, load_vector(gain, WIDTH, COLUMNS), d_rows, eps, WIDTH)
         d_gain += d_gain_rows
         mean_d_weight = row_dot(d_mixed, mixed)
 
         for i in range(count):  # this second read of the sources comes from the cache
             prefetch(_pick(sources, i), rows + ROWS, WIDTH, tokens, WIDTH)
-            source = load(_pick(sources, i) + at, inside)
-            d_source = load(_pick(so_far, i) + at, inside & ((present >> i) & 1 != 0))
+            if (present >> (i + 1)) & 1:
+                prefetch(_pick(so_far, i + 1), rows, WIDTH, tokens, WIDTH)
+            source = load(_pick(sources, i) + at, inside, LAST_USE=True)
+            d_source = load(_pick(so_far, i) + at, inside & ((present >> i) & 1 != 0), LAST_USE=True)
             logit, scale = load(row_stats + 2 * i, live), load(row_stats + 2 * i + 1, live)
             weight = tl.exp(logit - lse)
-            d_dot = tl.where(
-                count > 1, weight * (row_dot(d_mixed, source) - mean_d_weight) * scale, 0.0
-            )  # of query . source
+            # The gradient of query . source. With one source it is 0, not rounding noise that Adam would scale up.
+            d_dot = tl.where(count > 1, weight * (row_dot(d_mixed, source) - mean_d_weight) * scale, 0.0)
             d_source += weight * d_mixed + d_dot * query - (d_dot * logit * scale / WIDTH) * source
-            tl.store(_pick(d_sources, i) + at, d_source, inside)
+            tl.store(_pick(d_sources, i) + at, d_source, inside, eviction_policy="evict_first")
             d_query += d_dot * source
     store_vector(d_vectors, 2 * tl.program_id(0), d_query, WIDTH)
     store_vector(d_vectors, 2 * tl.program_id(0) + 1, d_gain, WIDTH)

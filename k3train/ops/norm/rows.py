@@ -65,8 +65,9 @@ def prefetch(x: tl.tensor, rows: tl.tensor, stride: tl.tensor, tokens: tl.tensor
 
 
 @triton.jit
-def load(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, inside, other=0.0).to(tl.float32)
+def load(pointers: tl.tensor, inside: tl.tensor, LAST_USE: tl.constexpr = False) -> tl.tensor:
+    """`LAST_USE` leaves the cache to what will be read again."""
+    return tl.load(pointers, inside, other=0.0, eviction_policy="evict_first" if LAST_USE else "").to(tl.float32)
 
 
 @triton.jit
