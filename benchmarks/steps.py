@@ -77,7 +77,8 @@ class Step:
                     print_kernels(f"{self.recipe}, one micro-batch", lambda: trainer.gradients(micros[:1]))
                     outcome = trainer.gradients(micros[:1])
                     print_kernels(f"{self.recipe}, the update", lambda: trainer.update(outcome, lr=0), 12)
-                trainer.graphs.clear()
+                trainer.graphs.free()
+                trainer.graphs.enabled = False
                 memory = activation_gib(lambda: trainer.gradients(micros[:1]))
         rate, mfu = (statistics.median(row[name] for row in rows) for name in ("tokens_per_s", "mfu"))
         batch = run.curriculum.stages[0].batch

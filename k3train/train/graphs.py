@@ -1,16 +1,9 @@
 """Replays work of a fixed shape as a CUDA graph, which takes the host's launch rate out of the step."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-
-@dataclass
-class Recording:
-    argument: Tensor
-    graph: torch.cuda.CUDAGraph | None = None
 
 
 class Graphs:
@@ -18,30 +11,34 @@ class Graphs:
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self.device, self.enabled = device, enabled
-        self.recordings: dict[Hashable, Recording] = {}
+        self.compiled: set[Hashable] = set()
+        self.recorded: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def run(self, key: Hashable, function: Callable[[Tensor], None], argument: Tensor) -> None:
         """Calls with one key must do the same work. The first runs eagerly, compiling kernels; the second records.
 
         Work with collectives has the key None, and is never recorded.
         """
-        recording = self.recordings.get(key)
-        if recording is None:
-            argument = argument.to(self.device, non_blocking=True, copy=True)
-            function(argument)
-            if self.enabled and key is not None:
-                self.recordings[key] = Recording(argument)
-            return
-        recording.argument.copy_(argument, non_blocking=True)
-        if recording.graph is None:
-            # Graphs never overlap and keep nothing between replays, so one pool of memory serves them all.
-            pool = next((other.graph.pool() for other in self.recordings.values() if other.graph), None)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # the loader pins memory meanwhile
-                function(recording.argument)
-            recording.graph = graph
-        recording.graph.replay()
+        if self.enabled and key is not None and key not in self.compiled:
+            self.free()
+            self.compiled.add(key)
+        elif self.enabled and key is not None:
+            graph, slot = self.recorded.get(key) or self._record(key, function, argument)
+            slot.copy_(argument, non_blocking=True)
+            return graph.replay()
+        return function(argument.to(self.device, non_blocking=True))
 
-    def clear(self) -> None:
-        """Free the graphs' memory, for other work or other shapes."""
-        self.recordings.clear()
+    def free(self) -> None:
+        """Give up the graphs' memory, which eager work cannot use. They are recorded again when next needed."""
+        self.recorded.clear()
+
+    def _record(
+        self, key: Hashable, function: Callable[[Tensor], None], like: Tensor
+    ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        # Graphs never overlap and keep nothing between replays, so one pool of memory serves them all.
+        pool = next((graph.pool() for graph, _ in self.recorded.values()), None)
+        graph, slot = torch.cuda.CUDAGraph(), torch.empty_like(like, device=self.device)
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # the loader pins memory meanwhile
+            function(slot)
+        self.recorded[key] = graph, slot
+        return graph, slot

@@ -78,7 +78,7 @@ class Trainer:
     @torch.no_grad()
     def score(self, micros: Sequence[MicroBatch]) -> tuple[float, Work]:
         """The summed loss over all ranks, leaving the training state as it was."""
-        self.graphs.clear()
+        self.graphs.free()
         self.loss.zero_()
         self._pass(micros)
         return self.mesh.world.sum_(self.loss).item(), total_work(micros, self.mesh)
