@@ -58,14 +58,20 @@ def planners(chosen: Tensor, balanced: bool) -> list[Callable[[], Plan]]:
     return [partial(plan, own, EXPERTS, rank, lambda _: counts, balanced) for rank, own in enumerate(chosen)]
 
 
-def slowest_millis(works: list[Work]) -> float:
-    """Runs them back to back, so that launches hide behind the kernels before them."""
+def back_to_back(works: list[Work]) -> Tensor:
+    """The milliseconds of each, after a warm-up. Launches hide behind the kernels before them."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(len(works) + 1)]
     for work, mark in zip([works[0], *works], marks, strict=True):
         work()
         mark.record()
     torch.cuda.synchronize()
-    return max(start.elapsed_time(end) for start, end in pairwise(marks))
+    return torch.tensor([start.elapsed_time(end) for start, end in pairwise(marks)])
+
+
+def slowest_millis(works: list[Work]) -> float:
+    """Times the slowest again, since the largest of many single readings is mostly noise."""
+    slowest = works[back_to_back(works).argmax()]
+    return back_to_back([slowest] * 3).median().item()
 
 
 def replay(chosen: Tensor, balanced: bool, own: list[Tensor], slots: list[Tensor]) -> Figures:

@@ -149,7 +149,7 @@ def solve_on_gpu():
 @needs_gpu
 def test_transports_agree_on_a_gpu_and_symmetric_never_waits_for_it():
     for case, *found in zip(GPU_CASES, *on_ranks(4, solve_on_gpu), strict=True):
-        print(case, found := errors(found, case[0], **ON_GPU))
+        print(case, max(found := errors(found, case[0], **ON_GPU)))
         assert all(error <= 0.01 for error in found), case
 
 
@@ -207,10 +207,10 @@ def test_layers_share_one_pool_and_recomputation_drops_their_activations():
 
 
 def sum_small_terms():
-    """Two ranks find the gradients 256 and 1 for one bf16 expert. Their sum is not a bf16 number."""
+    """A bf16 expert's gradient is 1 + 1 at home and 256 + 1 where it is borrowed. bf16 has neither 257 nor 259."""
 
     def scale(x, weights, chosen, gain, borrowed, pairs):
-        return x * weights * torch.where(chosen == 0, gain, borrowed[0])
+        return x * gain.where(chosen == 0, borrowed[0]) + weights * gain.where(chosen == 0, borrowed[0])
 
     with world_group(CPU) as group:
         gain = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
@@ -222,7 +222,7 @@ def sum_small_terms():
 
 
 def test_gradients_go_home_in_fp32():
-    assert on_ranks(2, sum_small_terms) == [257, 0]
+    assert on_ranks(2, sum_small_terms) == [259, 0]
 
 
 def test_symmetric_memory_is_refused_on_a_cpu():
