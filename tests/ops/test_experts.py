@@ -6,12 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from k3train.ops import card
+from k3train.ops.dispatch import forced
 from k3train.ops.experts import access, kernel, reference, tiles
 from k3train.ops.experts.groups import group_pairs
 from k3train.ops.experts.tiles import TILE
 from k3train.ops.gates.reference import situ_glu
 from k3train.ops.grads import attach_sum
-from tests.ops.compare import DEVICE, DTYPE, GPU, assert_matches, draw, needs_gpu, relative_rms
+from tests.ops.compare import DEVICE, DTYPE, GPU, assert_matches, draw, errors, needs_gpu, relative_rms
 
 CAPS = (4.0, 25.0)
 ROUTINGS = ["even", "skewed", "one expert", "some absent"]
@@ -111,6 +112,18 @@ def test_every_tiling(rank, monkeypatch):
 )
 def test_kernel_at_real_sizes(shape, routing):
     assert_matches(kernel.experts, reference.experts, case(*shape, routing))
+
+
+@needs_gpu
+@pytest.mark.parametrize("shape", [(1023, 3584, 3072, 4, 4), (1023, 2064, 2096, 4, 4)])
+def test_fp8_errs_by_its_rounding_alone(shape):
+    inputs = case(*shape, "some absent")
+    for name in "x", "gate_up", "down":  # rows of unequal size, so that each needs its own scale
+        inputs[name].data *= 0.2 + torch.rand_like(inputs[name][..., :1])
+    with forced("fp8"):
+        found = errors(kernel.experts, reference.experts, inputs)
+    print(found)
+    assert all(0.02 < error < 0.09 for error in found.values())  # up to three products in a row, at about 0.04 each
 
 
 def test_kernel_adds_into_lasting_gradient_sums():

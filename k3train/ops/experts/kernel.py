@@ -12,10 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from k3train.ops.card import card
+from k3train.ops.dispatch import in_fp8
 from k3train.ops.experts.groups import Groups, group_pairs, sum_rows
 from k3train.ops.experts.products import activate, activate_backward, multiply
 from k3train.ops.experts.weight_grads import add_outer_products
 from k3train.ops.grads import grad_sum
+
+FP8_FROM = 2048  # the least widths for fp8; narrower products gain less than quantising their operands costs
 
 
 def experts(
@@ -42,20 +46,21 @@ class _Experts(torch.autograd.Function):
     ) -> Tensor:
         gate_ups, downs = stacks[::2], stacks[1::2]
         groups = group_pairs(chosen, weights, sum(map(len, downs)), pairs)
-        both, hidden = activate(x, gate_ups, groups, caps)
+        fp8 = in_fp8() and card(x.device).hopper and all(n >= FP8_FROM and n % 16 == 0 for n in downs[0].shape[1:])
+        both, hidden = activate(x, gate_ups, groups, caps, fp8)
         ctx.save_for_backward(x, both, *groups)
-        ctx.stacks, ctx.caps = stacks, caps
-        return sum_rows(multiply(hidden, [down.mT for down in downs], groups), groups.row_of_pair, weights)
+        ctx.stacks, ctx.caps, ctx.fp8 = stacks, caps, fp8
+        return sum_rows(multiply(hidden, [down.mT for down in downs], groups, fp8), groups.row_of_pair, weights)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, both, *routing = ctx.saved_tensors
         gate_ups, downs, groups, d_out = ctx.stacks[::2], ctx.stacks[1::2], Groups(*routing), d_out.contiguous()
         sums, d_stacks = zip(*map(grad_sum, ctx.stacks), strict=True)
-        d_both, weighted_hidden, d_weight_of_row = activate_backward(d_out, downs, both, groups, ctx.caps)
+        d_both, weighted_hidden, d_weight_of_row = activate_backward(d_out, downs, both, groups, ctx.caps, ctx.fp8)
         d_weights = sum_rows(d_weight_of_row[:, None], groups.row_of_pair.view(-1, 1)).view_as(groups.row_of_pair)
         add_outer_products(sums[1::2], d_out, weighted_hidden, groups)
         del weighted_hidden  # the rows of d_x can take its memory
         add_outer_products([total.mT for total in sums[::2]], x, d_both, groups)
-        d_x = sum_rows(multiply(d_both, gate_ups, groups), groups.row_of_pair)
+        d_x = sum_rows(multiply(d_both, gate_ups, groups, ctx.fp8), groups.row_of_pair)
         return None, None, d_x, d_weights, None, *d_stacks

@@ -1,7 +1,8 @@
 """Multiplies each tile of grouped rows by its expert's matrix, with the gather and SiTU folded in.
 
 Shapes: T tokens, E experts, R grouped rows, L latent width, W an expert's hidden width. A product sums over D and has
-N columns. The experts' matrices come in one or more stacks of E.
+N columns. The experts' matrices come in one or more stacks of E. With `fp8`, both operands are quantised first and
+their scales multiply the sum; otherwise the scales are None.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from k3train.ops.card import card
 from k3train.ops.experts.access import Blocks, gather, in_blocks, load_block, store_block
 from k3train.ops.experts.groups import Groups
 from k3train.ops.experts.tiles import TILE, Tiling, block_at, tiling_for
+from k3train.ops.fp8 import quantise
 from k3train.ops.gates.situ import situ
 
 
@@ -24,15 +26,17 @@ def activate(
     gate_ups: Sequence[Tensor],  # each [E, 2W, L]
     groups: Groups,
     caps: tuple[float, float],
+    fp8: bool,
 ) -> tuple[Tensor, Tensor]:  # the pre-activations [R, 2W] and their SiTU [R, W]
     latent, width = x.shape[1], gate_ups[0].shape[1] // 2
-    tiling = tiling_for("activate", x.device, width, latent)
+    tiling = tiling_for("activate", x.device, width, latent, fp8)
     both, hidden = x.new_empty(groups.rows, 2 * width), x.new_empty(groups.rows, width)
     outputs = [in_blocks(out, TILE.value, tiling.columns) for out in (*both.chunk(2, 1), hidden)]
-    launch = _launcher(_activate, tiling, groups, latent, width)
+    left, launch = _operand(x, fp8), _launcher(_activate, tiling, groups, latent, width)
     for gate_up, edges in groups.by_stack(gate_ups):
-        matrices = in_blocks(gate_up.view(-1, width, latent), 2, tiling.columns, tiling.step)
-        launch(edges, x, groups.token_of_row, matrices, *outputs, caps)
+        matrices, scales = _operand(gate_up.view(-1, width, latent), fp8)
+        right = in_blocks(matrices, 2, tiling.columns, tiling.step), scales
+        launch(edges, *left, groups.token_of_row, *right, *outputs, caps)
     return both, hidden
 
 
@@ -40,18 +44,16 @@ def multiply(
     rows: Tensor,  # [R, D]
     stacks: Sequence[Tensor],  # each [E, D, N], which may be a transposed view
     groups: Groups,
+    fp8: bool,
 ) -> Tensor:  # [R, N]
     _, depth, width = stacks[0].shape
-    tiling = tiling_for("multiply", rows.device, width, depth)
+    tiling = tiling_for("multiply", rows.device, width, depth, fp8)
     out = rows.new_empty(groups.rows, width)
+    rows, scales = _operand(rows, fp8)
     left, stored = in_blocks(rows, TILE.value, tiling.step), in_blocks(out, TILE.value, max(64, tiling.columns // 2))
     launch = _launcher(_multiply, tiling, groups, depth, width)
     for stack, edges in groups.by_stack(stacks):
-        if transposed := stack.stride(1) == 1:
-            right = in_blocks(stack.mT, 1, tiling.columns, tiling.step)
-        else:
-            right = in_blocks(stack, 1, tiling.step, tiling.columns)
-        launch(edges, left, right, stored, transposed)
+        launch(edges, left, scales, *_right_operand(stack, tiling, fp8), stored)
     return out
 
 
@@ -61,18 +63,31 @@ def activate_backward(
     both: Tensor,  # [R, 2W]
     groups: Groups,
     caps: tuple[float, float],
+    fp8: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `both`, SiTU's output times each row's weight [R, W], and that weight's gradient [R]."""
     _, latent, width = downs[0].shape
-    tiling = tiling_for("activate_backward", both.device, width, latent)
+    tiling = tiling_for("activate_backward", both.device, width, latent, fp8)
     d_both, hidden = torch.empty_like(both), both.new_empty(groups.rows, width)
     d_weight = groups.weight_of_row.new_empty(triton.cdiv(width, tiling.columns), groups.rows)
     streamed = 16 * 32 * tiling.warps // tiling.columns  # the rows that give each thread 16 elements
-    launch = _launcher(_activate_backward, tiling, groups, latent, width)
+    left, launch = _operand(d_out, fp8), _launcher(_activate_backward, tiling, groups, latent, width)
     for down, edges in groups.by_stack(downs):
-        inputs = d_out, groups.token_of_row, groups.weight_of_row, in_blocks(down, 1, tiling.step, tiling.columns), both
+        inputs = *left, groups.token_of_row, groups.weight_of_row, *_right_operand(down, tiling, fp8), both
         launch(edges, *inputs, d_both, hidden, d_weight, groups.rows, caps, streamed)
     return d_both, hidden, d_weight.sum(0)
+
+
+def _operand(x: Tensor, fp8: bool) -> tuple[Tensor, Tensor | None]:
+    return quantise(x) if fp8 else (x, None)
+
+
+def _right_operand(stack: Tensor, tiling: Tiling, fp8: bool) -> tuple[Blocks, Tensor | None, bool]:
+    """Blocks of [E, D, N], its columns' scales, and whether it lies transposed in memory, as fp8 products require."""
+    transpose, scales = _operand(stack.mT, fp8)
+    if transpose.stride(2) == 1:
+        return in_blocks(transpose, 1, tiling.columns, tiling.step), scales, True
+    return in_blocks(stack, 1, tiling.step, tiling.columns), scales, False
 
 
 def _launcher(kernel: Any, tiling: Tiling, groups: Groups, depth: int, width: int) -> Callable[..., None]:
@@ -95,27 +110,52 @@ def _tiles(edges: tl.tensor, E: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _right_block(
+    matrices: "Blocks", expert: tl.tensor, start: tl.tensor, column: tl.tensor, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    block = load_block(matrices, [expert, column, start] if TRANSPOSED else [expert, start, column])
+    block = block.reshape(block.shape[1], block.shape[2])
+    return block.T if TRANSPOSED else block
+
+
+@triton.jit
+def _rescaled(
+    total: tl.tensor,
+    row_scales: tl.tensor | None,
+    row: tl.tensor,  # of the left operand, for each row of the block
+    column_scales: tl.tensor | None,  # [matrices, N]
+    matrix: tl.tensor,
+    first_column: tl.tensor,
+    N: tl.constexpr,
+) -> tl.tensor:
+    if row_scales is not None:
+        column = first_column + tl.arange(0, total.shape[1])[None, :]
+        total *= tl.load(row_scales + row)[:, None] * tl.load(column_scales + matrix * N + column, column < N, 0.0)
+    return total
+
+
+@triton.jit
 def _halves(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and right columns. A thread holds its share of both, so nothing moves."""
     return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
-def _situ_in_order(
-    gate: tl.tensor, up: tl.tensor, CAPS: tl.constexpr, DTYPE: tl.constexpr, always: tl.tensor
-) -> tl.tensor:
+def _situ_in_order(gate: tl.tensor, up: tl.tensor, CAPS: tl.constexpr, always: tl.tensor) -> tl.tensor:
     """SiTU behind a branch that the compiler cannot tell is always taken, so that it stays where it is written."""
-    value = tl.zeros(gate.shape, DTYPE)
+    value = tl.zeros_like(gate)
     if always:
-        value = situ(gate, up, CAPS)[0].to(DTYPE)
+        value = situ(gate, up, CAPS)[0]
     return value
 
 
 @triton.jit(do_not_specialize_on_alignment=["edges"])
 def _activate(
     x: tl.tensor,  # [T, D]
+    row_scales: tl.tensor | None,
     token_of_row: tl.tensor,
     gate_up: "Blocks",  # [2E, N, D]
+    column_scales: tl.tensor | None,
     gates: "Blocks",  # [R, N]
     ups: "Blocks",  # [R, N]
     hidden: "Blocks",  # [R, N]
@@ -140,21 +180,25 @@ def _activate(
             matrix = load_block(gate_up, [2 * expert, column, start]).reshape(2 * BLOCK_N, BLOCK_D)
             total = tl.dot(gather(x, token, start, D, BLOCK_D), matrix.T, total)
         gate, up = _halves(total)
+        gate = _rescaled(gate, row_scales, token, column_scales, 2 * expert, column, N)
+        up = _rescaled(up, row_scales, token, column_scales, 2 * expert + 1, column, N)
         gate_halves, up_halves = _halves(gate), _halves(up)
         # The three stores share one staging buffer. Half of SiTU runs while each of the first two drains.
         store_block(gates, [row, column], gate)
-        left = _situ_in_order(gate_halves[0], up_halves[0], CAPS, x.dtype.element_ty, first >= 0)
+        left = _situ_in_order(gate_halves[0], up_halves[0], CAPS, first >= 0)
         store_block(ups, [row, column], up)
-        right = _situ_in_order(gate_halves[1], up_halves[1], CAPS, x.dtype.element_ty, tiles >= 0)
+        right = _situ_in_order(gate_halves[1], up_halves[1], CAPS, tiles >= 0)
         store_block(hidden, [row, column], tl.join(left, right).permute(0, 2, 1).reshape(TILE, BLOCK_N))
 
 
 @triton.jit(do_not_specialize_on_alignment=["edges"])
 def _multiply(
     rows: "Blocks",  # [R, D]
+    row_scales: tl.tensor | None,
     matrices: "Blocks",  # [E, D, N], or [E, N, D] if TRANSPOSED
-    out: "Blocks",  # [R, N]
+    column_scales: tl.tensor | None,
     TRANSPOSED: tl.constexpr,
+    out: "Blocks",  # [R, N]
     expert_of_tile: tl.tensor,
     edges: tl.tensor,
     E: tl.constexpr,
@@ -171,11 +215,9 @@ def _multiply(
         row, column, expert = (first + tile) * TILE, strip * BLOCK_N, tl.load(expert_of_tile + first + tile) % E
         total = tl.zeros([TILE, BLOCK_N], tl.float32)
         for start in range(0, D, BLOCK_D):
-            if TRANSPOSED:
-                matrix = load_block(matrices, [expert, column, start]).reshape(BLOCK_N, BLOCK_D).T
-            else:
-                matrix = load_block(matrices, [expert, start, column]).reshape(BLOCK_D, BLOCK_N)
+            matrix = _right_block(matrices, expert, start, column, TRANSPOSED)
             total = tl.dot(load_block(rows, [row, start]), matrix, total)
+        total = _rescaled(total, row_scales, row + tl.arange(0, TILE), column_scales, expert, column, N)
         if out.block_shape[1] == BLOCK_N:
             store_block(out, [row, column], total)
         else:  # staging half at a time leaves shared memory for one more stage of operands
@@ -187,9 +229,12 @@ def _multiply(
 @triton.jit(do_not_specialize_on_alignment=["edges"])
 def _activate_backward(
     d_out: tl.tensor,  # [T, D]
+    row_scales: tl.tensor | None,
     token_of_row: tl.tensor,
     weight_of_row: tl.tensor,
-    down: "Blocks",  # [E, D, N]
+    down: "Blocks",  # [E, D, N], or [E, N, D] if TRANSPOSED
+    column_scales: tl.tensor | None,
+    TRANSPOSED: tl.constexpr,
     both: tl.tensor,  # [R, 2N]
     d_both: tl.tensor,  # [R, 2N]
     hidden: tl.tensor,  # [R, N]
@@ -216,8 +261,9 @@ def _activate_backward(
     token = tl.load(token_of_row + top + tl.arange(0, TILE))
     total = tl.zeros([TILE, BLOCK_N], tl.float32)
     for start in range(0, D, BLOCK_D):
-        matrix = load_block(down, [expert, start, strip * BLOCK_N]).reshape(BLOCK_D, BLOCK_N)
+        matrix = _right_block(down, expert, start, strip * BLOCK_N, TRANSPOSED)
         total = tl.dot(gather(d_out, token, start, D, BLOCK_D), matrix, total)
+    total = _rescaled(total, row_scales, token, column_scales, expert, strip * BLOCK_N, N)
 
     # The rest is bound by memory. Parking the product in `hidden`, where it stays in L2, frees the registers and lets a
     # pipelined loop stream through the block.

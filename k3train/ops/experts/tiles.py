@@ -53,10 +53,11 @@ PORTABLE = {
 }
 
 
-def tiling_for(product: str, device: torch.device, width: int, depth: int = 0) -> Tiling:
+def tiling_for(product: str, device: torch.device, width: int, depth: int = 0, fp8: bool = False) -> Tiling:
     """The first tiling that suits the depth and overhangs the width by at most an eighth, or else the narrowest."""
     choices = (HOPPER if card(device).hopper else PORTABLE)[product]
-    return next((t for t in choices if depth >= t.least_depth and -width % t.columns <= width / 8), choices[-1])
+    tiling = next((t for t in choices if depth >= t.least_depth and -width % t.columns <= width / 8), choices[-1])
+    return tiling._replace(step=2 * tiling.step) if fp8 else tiling  # the same bytes a stage
 
 
 @triton.jit

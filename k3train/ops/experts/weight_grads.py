@@ -1,7 +1,8 @@
 """Adds the gradients of the experts' matrices into their fp32 sums.
 
 A program sums one block of one expert's matrix over a run of that expert's tiles. Runs are cut at about twice the mean
-group, so a crowded expert is spread over the card. Only such an expert's sum depends on the order of the programs.
+group, or shorter if the card would not be full, so a crowded expert is spread out. Only the sum of an expert that is
+cut depends on the order of the programs.
 
 Shapes: T tokens, E experts, R grouped rows, L latent width, N the rows' width.
 """
@@ -30,10 +31,8 @@ def add_outer_products(
     experts, latent, width = totals[0].shape
     tiling, tiles = tiling_for("outer", x.device, width), len(groups.expert_of_tile)
     down, across = triton.cdiv(latent, TILE.value), triton.cdiv(width, tiling.columns)
-    runs = max(
-        len(totals) * experts, card(x.device).processors // (down * across)
-    )  # few small experts would not fill the card uncut
-    span = max(SHORTEST_CUT, 2 * triton.cdiv(tiles, runs))
+    runs_to_fill_card = card(x.device).processors // (down * across)
+    span = max(SHORTEST_CUT, 2 * triton.cdiv(tiles, max(len(totals) * experts, runs_to_fill_card)))
     windows = triton.cdiv(tiles, span)
     operands = x, in_blocks(rows, tiling.step, tiling.columns), groups.token_of_row, groups.expert_of_tile
     sizes = experts, latent, width, *totals[0].stride()[1:], tiling.step, tiling.columns, down, across
