@@ -26,7 +26,7 @@ import pyarrow.parquet as pq
 from benchmarks.data_junk import score
 from k3train.data import Curriculum, Loader, TokenStore, prepare_store
 from k3train.data.config import DataConfig, Stage
-from k3train.data.prepare import tokenizer
+from k3train.data.prepare import tokenizer_files
 
 ROOT = Path(__file__).parents[1]
 LENGTHS = (1 << 13, 1 << 16, 1 << 18, 1 << 20)
@@ -68,7 +68,7 @@ def time_preparation(corpus: Path, datatrove: str | None, folder: Path) -> None:
     inputs, gpt2 = folder / "inputs", folder / "gpt2"
     inputs.mkdir()
     gpt2.mkdir()
-    tokenizer.fetch("openai-community/gpt2", gpt2)
+    tokenizer_files.fetch("openai-community/gpt2", gpt2)
     writer = multiprocessing.Process(target=write_larger_inputs, args=(corpus, inputs))  # its memory is not ours
     writer.start()
     writer.join()
@@ -81,7 +81,7 @@ def time_preparation(corpus: Path, datatrove: str | None, folder: Path) -> None:
         print(f"{path.name:26}{size:6.0f}{counts}{size / seconds:8.1f}{peak:9.2f}", flush=True)
     if datatrove:
         peer = ROOT / "benchmarks/data_peer.py"
-        theirs, peak = cost(datatrove, "-P", peer, corpus, gpt2 / tokenizer.JSON_FILE, folder / "peer")
+        theirs, peak = cost(datatrove, "-P", peer, corpus, gpt2 / tokenizer_files.JSON_FILE, folder / "peer")
         print(f"{'datatrove, same corpus':26}{size:6.0f}{'':22}{size / theirs:8.2f}{peak:9.2f}")
         print(f"k3train is {theirs / seconds:.0f} times as fast")
 

@@ -1,6 +1,7 @@
 """Finds the token store that a data config stands for, and prepares it the first time."""
 
 import os
+import sys
 from pathlib import Path
 
 from k3train.data.config import DataConfig
@@ -21,10 +22,14 @@ def prepare_store(config: DataConfig, tokens_needed: int) -> Path:
         return folder
 
     from k3train.data.prepare.build import build, plan
+    from k3train.data.prepare.report import summary
 
     needed = tokens_needed * (1.1 if config.tokenizer == "bytes" else 4.4)
     job = plan(config, max(SMALLEST_BUILT_IN, 1 << int(needed).bit_length()))  # similar budgets share a snapshot
     cache = config.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "k3train")
     folder = Path(cache).expanduser() / job.key
+    is_new = not is_store(folder)
     build(job, folder)
+    if is_new and config.path is not None:
+        print(summary(folder), file=sys.stderr)
     return folder

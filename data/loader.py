@@ -44,6 +44,7 @@ class StageRows:
         self.last_block = max(rows // self.block_rows - 1, 0)  # it takes the odd rows too
         self.last_rows = rows - self.last_block * self.block_rows
         self._block = lru_cache(maxsize=2)(self._make_block)
+        self._block_start = lru_cache(maxsize=2)(self._find_start)
 
     def row(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         block = min(index // self.block_rows, self.last_block)
@@ -59,7 +60,7 @@ class StageRows:
             return self._pack(block, self._block_start(block), self.end, self.last_rows)
         return self._pack(block, self._block_start(block), self._block_start(block + 1), self.block_rows)
 
-    def _block_start(self, block: int) -> np.ndarray:
+    def _find_start(self, block: int) -> np.ndarray:
         return self._places(block * self._block_tokens) if block else self.start
 
     @cached_property
@@ -69,23 +70,26 @@ class StageRows:
         return max(int(held * (1 - SLACK)) - self.length, 1)
 
     def _places(self, tokens: int) -> np.ndarray:
-        """Advances all pools at the pace of their shares, from cut to cut, as far as `tokens` in all allow."""
-
-        def at(time: int) -> np.ndarray:
-            places = self.start.copy()
-            for i in np.flatnonzero(self.shares):
-                # Distinct fractions of a token keep pools with equal shares from stepping at the same instant.
-                place = int(places[i]) + int(self.shares[i] * (time // count + (time % count > i)))
-                places[i] = max(places[i], self.pools[i].nearest_cut(place, self.length)) if time else places[i]
-            return places
-
+        """Advances all pools at the pace of their shares, to within a row of `tokens` in all and never beyond."""
         count = len(self.pools)
-        reach = (count + 1) * self.length
+        reach, close = (count + 1) * self.length, min(self.length // 2, tokens // 1000)
         low, high = max(tokens - reach, 0) * count, (tokens + reach) * count
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (middle, high) if (at(middle) - self.start).sum() <= tokens else (low, middle)
-        return at(low)
+            places = self._places_at(middle)
+            short = tokens - (places - self.start).sum()
+            if 0 <= short <= close:
+                return places
+            low, high = (middle, high) if short > 0 else (low, middle)
+        return self._places_at(low)
+
+    def _places_at(self, tick: int) -> np.ndarray:
+        """Each tick gives one pool its share of one more token, so only one pool at a time jumps to its next cut."""
+        places, (rounds, turn) = self.start.copy(), divmod(tick, len(self.pools))
+        for i, (pool, share) in enumerate(zip(self.pools, self.shares.tolist(), strict=True)):
+            if advance := int(share * (rounds + (i < turn))):
+                places[i] = max(places[i], pool.nearest_cut(int(places[i]) + advance, self.length))
+        return places
 
     def _fill(self, block: int, rows: int) -> np.ndarray:
         """The furthest places up to which the block packs into `rows` with no whole document cut."""
@@ -123,6 +127,8 @@ class Loader:
         self.pools = make_pools(store, curriculum, seed)
         self.shares = [pool_shares(self.pools, curriculum, index) for index in range(len(curriculum.stages))]
         self._stages: list[StageRows] = []
+        if any(stage.synthetic for stage in curriculum.stages):
+            self._tasks = Tasks(store)
 
     def batch(self, step: int, rows: Sequence[int]) -> Batch:
         """These rows of the step's global batch. A row past the stage's `rows` is all padding."""
@@ -140,10 +146,6 @@ class Loader:
         rng = np.random.default_rng([self.seed, index, row, SYNTHETIC_STREAM])
         sample = self._tasks.sample(stage.tasks[made_up % len(stage.tasks)], stage.length, rng)
         return Row(sample.tokens, np.array([0]), np.array([stage.length]))
-
-    @cached_property
-    def _tasks(self) -> Tasks:
-        return Tasks(self.store)
 
     def _stage_rows(self, index: int) -> StageRows:
         for i in range(len(self._stages), index + 1):

@@ -72,6 +72,7 @@ class Tasks:
     def __init__(self, store: TokenStore, split: Split = "train") -> None:
         self.text, self.vocabulary = store.split_tokens(split), store.vocabulary
         self._spell_word = lru_cache(maxsize=None)(self.vocabulary.spell)
+        self._line_break = self.vocabulary.spell("\n")[0]
         data, edges = flatten(self.vocabulary.pieces)
         first = data.take(edges[:-1], mode="clip")
         # How well a note goes before each token: best at a line's end, and never inside a character.
@@ -121,7 +122,7 @@ class Tasks:
         start += int(self._fitness[self.text[start : start + NUDGE]].argmax())
         text = self.text[start : start + count]
         text = np.concatenate([text, np.resize(self.text[: count - len(text)], count - len(text))])
-        text[text == self.vocabulary.end_of_text] = self._spell("\n")[0]
+        text[text == self.vocabulary.end_of_text] = self._line_break
         return text
 
     def _nudged(self, text: np.ndarray, places: np.ndarray) -> np.ndarray:

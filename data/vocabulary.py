@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from k3train.data.arrays import flatten
+from k3train.errors import require
 
 CHUNK = 1 << 20
 
@@ -26,7 +27,8 @@ class Vocabulary:
         """Tokens that decode to a short text, by longest match. A tokeniser may choose others."""
         rest, tokens = text.encode(), []
         while rest:
-            size = next(size for size in range(len(rest), 0, -1) if rest[:size] in self._ids)
+            size = next((size for size in range(len(rest), 0, -1) if rest[:size] in self._ids), 0)
+            require(size, f"The tokeniser has no token for {rest[:1]!r}, which synthetic tasks need: set synthetic=0.")
             tokens.append(self._ids[rest[:size]])
             rest = rest[size:]
         return tokens

@@ -11,7 +11,6 @@ workers=    local processes (default: one per core), or ray=ADDRESS for a cluste
 docs/data.md lists every setting.
 """
 
-import json
 import sys
 import time
 from pathlib import Path
@@ -23,6 +22,7 @@ def main(arguments: list[str]) -> None:
     from k3train.config.load import load
     from k3train.data.config import PrepareConfig
     from k3train.data.prepare.build import build, plan
+    from k3train.data.prepare.report import summary
 
     config, start = load(PrepareConfig, arguments), time.perf_counter()
     folder = Path(config.output).expanduser()
@@ -30,16 +30,8 @@ def main(arguments: list[str]) -> None:
         build(plan(config), folder, config.overwrite)
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command resumes.")
-    report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
-    print(
-        f"Kept {report['documents_kept']:,} of {report['documents_in']:,} documents and {report['tokens_kept']:,} of "
-        f"{report['tokens_in']:,} tokens ({report['tokens_held_out']:,} held out) "
-        f"in {time.perf_counter() - start:.1f} s."
-    )
-    for verb, reasons, unit in (("dropped", report["dropped"], "documents"), ("cut out", report["cuts"], "cuts")):
-        for reason, row in reasons.items():
-            print(f"  {verb} as {reason}: {row[unit]:,}, such as {row['examples'][0]['id']}")
-    print(f"The report is {folder / 'report.html'}. Train with data.path={folder}")
+    print(summary(folder))
+    print(f"Done in {time.perf_counter() - start:.1f} s. Train with data.path={folder}")
 
 
 if __name__ == "__main__":

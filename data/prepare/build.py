@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from k3train.data import store
 from k3train.data.config import DataConfig
-from k3train.data.prepare import page, tokenizer
+from k3train.data.prepare import page, tokenizer_files
 from k3train.data.prepare.assemble import assemble
 from k3train.data.prepare.catalog import Catalog
 from k3train.data.prepare.dedup import deduplicate
@@ -25,6 +26,7 @@ from k3train.data.prepare.readers import read
 from k3train.data.prepare.report import account
 from k3train.data.prepare.shard import Shard, write_shard
 from k3train.data.prepare.split import hold_out
+from k3train.data.prepare.tokenizer import Tokenizer
 from k3train.data.prepare.workers import start_workers
 from k3train.errors import UserError, require
 
@@ -52,13 +54,11 @@ def plan(config: DataConfig, built_in_bytes: int = 0) -> Job:
     if config.scorer:
         load_scorer(config.scorer)
     files = [found.files if isinstance(found, Input) else found for found in (input, held_out)]
-    tokenizer_files = [hashlib.sha256(file.read_bytes()).digest() for file in tokenizer.local_files(config.tokenizer)]
+    digests = [hashlib.sha256(file.read_bytes()).digest() for file in tokenizer_files.local_files(config.tokenizer)]
 
     def key(*ignored: str) -> str:
         settings = [getattr(config, field.name) for field in fields(DataConfig) if field.name not in ignored]
-        return hashlib.sha256(repr((store.VERSION, REVISION, settings, files, tokenizer_files)).encode()).hexdigest()[
-            :16
-        ]
+        return hashlib.sha256(repr((store.VERSION, REVISION, settings, files, digests)).encode()).hexdigest()[:16]
 
     return Job(config, input, held_out, key(*NOT_CONTENT), key(*NOT_CONTENT, *AFTER_SHARDS))
 
@@ -111,7 +111,9 @@ def _run(job: Job, work: Path, folder: Path) -> None:
     parts = given + divide(input, config)
     if isinstance(job.input, int):  # a package may have been installed since an interrupted attempt
         shutil.rmtree(work)
-    encoder = tokenizer.Tokenizer(_tokenizer_folder(config, parts[len(given) :], work), config.end_of_text)
+    encoder = Tokenizer(_tokenizer_folder(config, parts[len(given) :], work), config.end_of_text)
+    if encoder.is_slow:
+        print(f"gigatoken does not take {config.tokenizer}, so the much slower tokenizers is used.", file=sys.stderr)
     shards = [Shard(work / f"shard-{i}", encoder.vocabulary.dtype) for i in range(len(parts))]
     with start_workers(config, sum(part.size for part in parts), len(parts)) as workers:
         tasks = [(part, shard.folder, encoder, config) for part, shard in zip(parts, shards, strict=True)]
@@ -141,9 +143,9 @@ def _tokenizer_folder(config: DataConfig, parts: list[Part], work: Path) -> Path
     if not folder.exists():
         partial.mkdir(parents=True, exist_ok=True)
         if config.tokenizer.startswith("bpe:"):
-            tokenizer.train(config.tokenizer, _sample(parts, config), partial)
+            tokenizer_files.train(config.tokenizer, _sample(parts, config), partial)
         elif config.tokenizer != "bytes":
-            tokenizer.fetch(config.tokenizer, partial)
+            tokenizer_files.fetch(config.tokenizer, partial)
         partial.rename(folder)
     return folder
 

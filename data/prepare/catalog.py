@@ -16,7 +16,7 @@ from k3train.errors import UserError, require
 REASONS = ("", *FILTERS, "scorer", "empty", BAD_RECORD, "duplicate", "near_duplicate", "contains_held_out")
 CODE = {reason: code for code, reason in enumerate(REASONS)}
 KEPT = 0
-MINOR_FOLDER = 0.01
+MINOR_FOLDER = 0.05
 MOST_SOURCES = 256
 """A source column may hold anything, such as each page's address. The smallest sources beyond this become `other`."""
 

@@ -101,7 +101,7 @@ def _verify(
         return (estimates == 1) & (sizes[:, 0] == sizes[:, 1])
     unsure = np.flatnonzero((abs(estimates - least) < UNSURE) & (sizes.sum(axis=1) <= LARGEST_COMPARED))
     for group in groups(sizes[unsure].sum(axis=1), WINDOW):
-        slots = (2 * unsure[group, None] + [0, 1]).ravel()
+        slots = np.arange(len(documents)).reshape(-1, 2)[unsure[group]].ravel()
         estimates[unsure[group]] = _compare(shards, home[slots], spans[slots], vocabulary)
     return estimates >= least
 

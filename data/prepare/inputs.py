@@ -6,6 +6,7 @@ import re
 import sysconfig
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -131,9 +132,12 @@ def repositories(files: list[File]) -> Iterator[list[File]]:
 def installed_python(size: int) -> Input:
     """About `size` bytes of the Python source on this machine: the standard library, torch, then other packages."""
     library, packages = Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib"))
+    torch = find_spec("torch")
+    torch_folder = Path(torch.origin).parent if torch and torch.origin else packages / "torch"
+    roots = {library: "stdlib", torch_folder: "torch", torch_folder.parent: "packages", packages: "packages"}
     skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "torch"}
     files: list[File] = []
-    for root, source in [(library, "stdlib"), (packages / "torch", "torch"), (packages, "packages")]:
+    for root, source in roots.items():
         for folder, folders, names in os.walk(root):
             folders[:] = sorted(set(folders) - skipped) if size > 0 else []
             for path in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):

@@ -99,7 +99,7 @@ def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table]:
             del block
             yield _from_columns(table, file, config)
         else:
-            records = [_json_record(line, file, config) for line in block.removesuffix(b"\n").split(b"\n")]
+            records = [_json_record(line, file, config) for line in block.splitlines()]
             if is_first and not any("text" in record for record in records):  # say so now, not terabytes later
                 for line, record in enumerate(records, 1):
                     require(record["problem"] == BLANK, f"No text is found in {file.path}:{line}: {record['problem']}.")

@@ -1,5 +1,6 @@
 """Accounts for every document: dropped.parquet, cuts.parquet, and the totals and examples of report.json."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,20 @@ def account(catalog: Catalog, vocabulary: Vocabulary, folder: Path) -> dict[str,
         "dropped": dropped,
         "cuts": cuts,
     }
+
+
+def summary(folder: Path) -> str:
+    """A finished store's report in a few lines."""
+    report = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+    lines = [
+        f"Kept {report['documents_kept']:,} of {report['documents_in']:,} documents and {report['tokens_kept']:,} of "
+        f"{report['tokens_in']:,} tokens ({report['tokens_held_out']:,} held out). See {folder / 'report.html'}"
+    ]
+    for verb, reasons, unit in (("dropped", report["dropped"], "documents"), ("cut out", report["cuts"], "cuts")):
+        lines += [
+            f"  {verb} as {why}: {row[unit]:,}, such as {row['examples'][0]['id']}" for why, row in reasons.items()
+        ]
+    return "\n".join(lines)
 
 
 def _histogram(sizes: np.ndarray) -> dict[str, int]:

@@ -1,11 +1,10 @@
-"""Text to tokens: bytes, or a tokenizer.json or K3's tiktoken file through gigatoken.
+"""Text to tokens: bytes, or a tokenizer.json or K3's tiktoken file, through gigatoken wherever it can.
 
 Special tokens are never matched in text, so an end-of-text marker written inside a document stays plain text.
 """
 
 import json
 import re
-import shutil
 import uuid
 from collections.abc import Iterator
 from functools import lru_cache
@@ -17,10 +16,10 @@ import numpy as np
 import pyarrow as pa
 
 from k3train.data.arrays import flatten, unflatten
+from k3train.data.prepare.tokenizer_files import ALPHABET, CONFIG_FILE, JSON_FILE, TIKTOKEN_FILE
 from k3train.data.vocabulary import Vocabulary
 from k3train.errors import UserError, require
 
-JSON_FILE, TIKTOKEN_FILE, CONFIG_FILE = "tokenizer.json", "tiktoken.model", "tokenizer_config.json"
 END_OF_TEXT_NAMES = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 K3_RESERVED = 256
 PIECE = 1 << 20
@@ -30,6 +29,35 @@ RELOAD_AFTER = 48 << 20
 LIKELY_CUT = re.compile(rb"(?<=\S)[ \n]|(?<=\S\n)\S|(?<=\w)[,;]|\xe3\x80\x82")
 
 
+class _General:
+    """Hugging Face's tokenizers, for what gigatoken refuses: Unigram, WordPiece, or a BPE that lacks some bytes."""
+
+    def __init__(self, path: Path) -> None:
+        import tokenizers
+
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        self._tokenizer.encode_special_tokens = True
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._is_byte_level = isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel)
+
+    def encode(self, text: str | bytes) -> np.ndarray:
+        text = text.decode() if isinstance(text, bytes) else text
+        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.uint32)
+
+    @property
+    def vocab(self) -> dict[int, bytes]:
+        """What each token adds to a text. Decoding it alone would lose its leading space."""
+        decode, opening = self._tokenizer.decode, self.encode("a").tolist()
+        names = self._tokenizer.get_vocab()
+        pieces = {token: decode([*opening, token])[len(decode(opening)) :].encode() for token in names.values()}
+        if self._is_byte_level:  # a token may be part of a character
+            unwritten = {character: byte for byte, character in ALPHABET.items()}
+            for name, token in self._tokenizer.get_vocab(with_added_tokens=False).items():
+                pieces[token] = name.translate(unwritten).encode("latin-1", "replace")
+        return pieces
+
+
 class Tokenizer:
     def __init__(self, folder: Path, end_of_text: int | None = None) -> None:
         """`folder` holds the tokeniser's files. With none, tokens are bytes."""
@@ -37,8 +65,10 @@ class Tokenizer:
         self._identity = (folder, end_of_text, uuid.uuid4())
         try:
             self._backend, special = self._load()
-        except (ValueError, KeyError, TypeError, AttributeError, RuntimeError, OSError) as error:
-            raise UserError(f"Cannot load the tokeniser: {error}. Set tokenizer= to a BPE tokeniser.") from None
+        except Exception as error:  # tokenizers raises the base class
+            reason = str(error).partition("\n")[0]
+            raise UserError(f"Cannot load the tokeniser: {reason}. Set tokenizer= to a valid file.") from None
+        self.is_slow = isinstance(self._backend, _General)
         pieces = {byte: bytes([byte]) for byte in range(256)} if self._backend is None else self._backend.vocab
         pieces |= dict.fromkeys(special.values(), b"")
         size = max(pieces) + 1
@@ -64,7 +94,10 @@ class Tokenizer:
             added = description.get("added_tokens") or []
             description["added_tokens"] = [token for token in added if not token["special"]]
             special = {token["content"]: token["id"] for token in added if token["special"]}
-            return gigatoken.Tokenizer.from_json(json.dumps(description)), special
+            try:
+                return gigatoken.Tokenizer.from_json(json.dumps(description)), special
+            except (ValueError, RuntimeError):
+                return _General(self.folder / JSON_FILE), special
         backend = gigatoken.Tokenizer.from_tiktoken(self.folder / TIKTOKEN_FILE, "kimi")
         special = {"[EOS]": backend.vocab_size + 1, "the last reserved id": backend.vocab_size + K3_RESERVED - 1}
         if (self.folder / CONFIG_FILE).exists():
@@ -81,7 +114,7 @@ class Tokenizer:
             self._backend, self._encoded = None, 0
             self._backend = self._load()[0]
         self._encoded += len(data)
-        if len(data) > LONG_TEXT * len(texts):  # here a call for each text is faster than one for the batch
+        if self.is_slow or len(data) > LONG_TEXT * len(texts):  # for long texts, a call each beats one for the batch
             each = [self._backend.encode(text) for text in texts.to_pylist()]
             return np.concatenate(each, dtype=self.vocabulary.dtype, casting="unsafe"), np.array(list(map(len, each)))
         layout = self._backend.encode_batch(texts.to_pylist(), parallel=False).layout
@@ -116,75 +149,3 @@ class Tokenizer:
 @lru_cache(maxsize=1)
 def _loaded(folder: Path, end_of_text: int | None, original: uuid.UUID) -> Tokenizer:
     return Tokenizer(folder, end_of_text)
-
-
-def local_files(name: str) -> list[Path]:
-    """The tokeniser file that `name` is or holds, and its config if there is one. Empty for a hub name."""
-    path = Path(name).expanduser()
-    if name == "bytes" or not path.exists():
-        return []
-    main = next((path / file for file in (JSON_FILE, TIKTOKEN_FILE) if (path / file).exists()), path)
-    require(
-        main.is_file() and (main.suffix == ".json" or main.name == TIKTOKEN_FILE),
-        f"tokenizer={name} is not a tokeniser: give a {JSON_FILE}, K3's {TIKTOKEN_FILE}, or their folder.",
-    )
-    return [file for file in (main, main.with_name(CONFIG_FILE)) if file.exists()]
-
-
-def fetch(name: str, folder: Path) -> None:
-    """Copies a tokeniser's files into `folder`, from a path or from the Hugging Face hub."""
-    main, *config = local_files(name) or _download(name)
-    shutil.copyfile(main, folder / (TIKTOKEN_FILE if main.name == TIKTOKEN_FILE else JSON_FILE))
-    for file in config:
-        shutil.copyfile(file, folder / CONFIG_FILE)
-
-
-def _download(name: str) -> list[Path]:
-    from gigatoken.gigatoken_rs import hub_file, looks_like_repo_id
-
-    choices = "use bytes, bpe:SIZE, the path of a tokeniser, or a hub name such as openai-community/gpt2"
-    require(looks_like_repo_id(name), f"tokenizer={name} does not exist: {choices}.")
-    files: list[Path] = []
-    problems = []
-    for file in (JSON_FILE, TIKTOKEN_FILE, CONFIG_FILE):
-        if file == TIKTOKEN_FILE and files:
-            continue
-        try:
-            files.append(Path(hub_file(name, file)))
-        except (OSError, RuntimeError, ValueError) as error:
-            problems.append(error)
-            if file == TIKTOKEN_FILE:
-                raise UserError(
-                    f"tokenizer={name} is neither here nor on the hub ({problems[0]}): {choices}."
-                ) from None
-    return files
-
-
-def train(name: str, texts: list[bytes], folder: Path) -> None:
-    """Writes a byte-level BPE with the number of ids in `name`, the last of them end-of-text."""
-    from gigatoken import train_bpe
-
-    size = name.removeprefix("bpe:")
-    require(size.isdecimal() and int(size) > 257, f"tokenizer={name} has no valid size: use bpe:258 or more.")
-    pieces, merges = train_bpe(b"\n".join(texts), int(size) - 1, [])
-    # A tokenizer.json writes each byte as a character: a printable one as itself, the others from U+0100 on.
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    alphabet = {byte: 256 + i for i, byte in enumerate(byte for byte in range(256) if byte not in printable)}
-
-    def written(piece: bytes) -> str:
-        return piece.decode("latin-1").translate(alphabet)
-
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    description = {
-        "version": "1.0",
-        "added_tokens": [{"id": len(pieces), "content": "<|endoftext|>", "special": True, **flags}],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {
-            "type": "BPE",
-            "vocab": {written(piece): token for token, piece in sorted(pieces.items())},
-            "merges": [[written(left), written(right)] for left, right in merges],
-        },
-    }
-    (folder / JSON_FILE).write_text(json.dumps(description), encoding="utf-8")

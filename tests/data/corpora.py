@@ -50,7 +50,7 @@ def numbered_store(folder, sizes, sources=None, held_out=0):
     edges = bounds(np.asarray(sizes, np.int64))
     names, sources = np.unique(["all"] * len(sizes) if sources is None else sources, return_inverse=True)
     np.arange(edges[-1] + 1, dtype="<u4").tofile(folder / store.TOKENS)
-    pieces = pa.repeat(pa.scalar(b"x", pa.large_binary()), edges[-1] + 1)
+    pieces = pa.repeat(pa.scalar(b"\n", pa.large_binary()), edges[-1] + 1)
     store.write_table(folder / store.VOCABULARY, pa.table({"bytes": pieces}))
     columns = [pa.repeat("", len(sizes)), sources, edges[:-1], np.diff(edges)]
     store.write_table(folder / store.INDEX, pa.table(columns, schema=store.INDEX_SCHEMA))

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -60,6 +61,16 @@ def test_a_missing_or_empty_path_is_refused(tmp_path, name, message):
     with pytest.raises(UserError, match=message):
         cached(tmp_path, tmp_path / name)
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_first_preparation_says_what_it_left_out(tmp_path, capsys):
+    cached(tmp_path, write_jsonl(tmp_path / "a.jsonl", ["One.", {"text": None}, "Two."]))
+    assert "bad_record: 1, such as a.jsonl:2" in capsys.readouterr().err
+
+
+def test_a_store_of_format_version_1_opens():
+    store = TokenStore(Path(__file__).parent / "stores/version-1")
+    assert (texts(store), texts(store, "held_out")) == (["One.", "Two."], ["Three."])
 
 
 def test_a_truncated_store_is_refused(tmp_path):

@@ -31,6 +31,7 @@ WRITERS = {
     "a.jsonl.zst": lambda path: path.write_bytes(pa.compress(LINES.encode(), "zstd", asbytes=True)),
     "windows.JSONL": lambda path: path.write_bytes(LINES.replace("\n", "\r\n").encode("utf-8-sig")),
     "powershell.jsonl": lambda path: path.write_bytes(LINES.replace("\n", "\r\n").encode("utf-16")),
+    "returns.jsonl": lambda path: path.write_bytes(LINES.replace("\n", "\r").encode()),
     "loose.jsonl": lambda path: path.write_bytes(("\n" + LINES.replace("\n", " \n\n")).rstrip().encode()),
     "numbered.jsonl": lambda path: write_jsonl(path, TABLE.to_pylist()),
 }

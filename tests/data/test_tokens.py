@@ -6,10 +6,11 @@ import struct
 
 import numpy as np
 import pytest
+import tokenizers
 
 from k3train.data import Curriculum, Loader
 from k3train.data.config import Stage
-from k3train.data.prepare import tokenizer
+from k3train.data.prepare import tokenizer, tokenizer_files
 from k3train.errors import UserError
 from tests.data.corpora import ideographs, prepared, prose, source_code, texts, write_jsonl
 
@@ -37,11 +38,24 @@ def large(tmp_path_factory):
 
 
 def test_a_trained_tokeniser_has_its_size_and_agrees_with_hugging_face(trained):
-    reference = pytest.importorskip("tokenizers").Tokenizer.from_file(str(trained.folder / "tokenizer/tokenizer.json"))
+    reference = tokenizers.Tokenizer.from_file(str(trained.folder / "tokenizer/tokenizer.json"))
     reference.encode_special_tokens = True
     assert (trained.vocab_size, trained.end_of_text) == (1000, 999)
     assert [document.tolist() for document in trained.documents("train")] == [reference.encode(t).ids for t in TEXTS]
     assert trained.train_tokens < 0.7 * len("".join(TEXTS).encode())
+
+
+def test_a_tokeniser_that_is_no_bpe_takes_the_slow_path_and_says_so(tmp_path, capsys):
+    reference = tokenizers.SentencePieceUnigramTokenizer()
+    reference.train_from_iterator(TEXTS[:1], 200, show_progress=False, special_tokens=["</s>"])
+    reference.save(str(tmp_path / "unigram.json"))
+    text = " ".join(TEXTS[0].split())
+    store = prepared(write_jsonl(tmp_path / "a.jsonl", [text]), tokenizer=str(tmp_path / "unigram.json"))
+    assert ids(store) == [reference.encode(text).ids]
+    assert (texts(store), store.end_of_text) == ([" " + text], 0)
+    assert "slower" in capsys.readouterr().err
+    with pytest.raises(UserError, match="synthetic=0"):
+        Loader(store, Curriculum([Stage(128, 1, 128, synthetic=1)]), 0)
 
 
 def test_a_marker_written_in_a_document_is_no_boundary(trained):
@@ -57,7 +71,7 @@ def test_labels_count_the_bytes_that_they_stand_for(tmp_path, trained):
 
 @pytest.mark.parametrize("kind", ["json", "tiktoken"])
 def test_a_long_document_has_the_same_tokens_in_pieces_as_whole(tmp_path, monkeypatch, trained, large, kind):
-    tokenizer.fetch(str(trained.folder / "tokenizer") if kind == "json" else large, tmp_path)
+    tokenizer_files.fetch(str(trained.folder / "tokenizer") if kind == "json" else large, tmp_path)
     encoder, text = tokenizer.Tokenizer(tmp_path), np.frombuffer("".join(TEXTS).encode(), np.uint8)
     (whole,) = encoder.encode_long(text)
     monkeypatch.setattr(tokenizer, "PIECE", 300)
