@@ -17,8 +17,8 @@ def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
     stack = x if x.ndim == 3 else x[None]
     count, rows, columns = stack.shape
     codes, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[:-1], dtype=torch.float32)
-    width = min(triton.next_power_of_2(columns), 2048 if x.stride(-1) == 1 else 128)
-    height = (4096 if x.stride(-1) == 1 else 8192) // width
+    width = min(triton.next_power_of_2(columns), 8192 if x.stride(-1) == 1 else 128)
+    height = 8192 // width
     grid = triton.cdiv(rows, height), count
     _quantise[grid](stack, codes, scales, rows, columns, *stack.stride(), height, width, num_warps=8)
     return codes, scales
@@ -40,15 +40,17 @@ def _quantise(
     matrix = tl.program_id(1).to(tl.int64)
     row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     x += matrix * matrix_stride + row * row_stride
-    peaks = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for start in range(0, columns, WIDTH):
-        column = start + tl.arange(0, WIDTH).to(tl.int64)[None]
-        values = tl.load(x + column * column_stride, (row < rows) & (column < columns), 0.0)
-        peaks = tl.maximum(peaks, tl.abs(values.to(tl.float32)))
-    scale = tl.maximum(tl.max(peaks, 1, keep_dims=True), 1e-30) / LARGEST
+    codes += (matrix * rows + row) * columns
+    column = tl.arange(0, WIDTH).to(tl.int64)[None]
+    front = tl.load(x + column * column_stride, (row < rows) & (column < columns), 0.0)  # often all of the row
+    peaks = tl.abs(front)
+    for start in range(WIDTH, columns, WIDTH):
+        values = tl.load(x + (start + column) * column_stride, (row < rows) & (start + column < columns), 0.0)
+        peaks = tl.maximum(peaks, tl.abs(values)).to(peaks.dtype)
+    scale = tl.maximum(tl.max(peaks.to(tl.float32), 1, keep_dims=True), 1e-30) / LARGEST
     tl.store(scales + matrix * rows + row, scale, row < rows)
-    for start in range(0, columns, WIDTH):  # the second reading comes from cache
-        column = start + tl.arange(0, WIDTH).to(tl.int64)[None]
-        inside = (row < rows) & (column < columns)
-        values = tl.load(x + column * column_stride, inside, eviction_policy="evict_first")
-        tl.store(codes + (matrix * rows + row) * columns + column, values.to(tl.float32) * (1 / scale), inside)
+    tl.store(codes + column, front * (1 / scale), (row < rows) & (column < columns))
+    for start in range(WIDTH, columns, WIDTH):
+        inside = (row < rows) & (start + column < columns)
+        values = tl.load(x + (start + column) * column_stride, inside, eviction_policy="evict_first")
+        tl.store(codes + start + column, values * (1 / scale), inside)

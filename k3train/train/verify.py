@@ -43,7 +43,7 @@ def verify(recipe: Recipe) -> list[Difference]:
     """Takes the first step of each curriculum stage, and at least three steps. All ranks return the same."""
     curriculum = Curriculum(recipe.curriculum.stages)
     steps = [before + 1 for before in curriculum.steps_before[:-1]]
-    steps += [curriculum.steps] * (3 - len(steps))
+    steps += [min(steps[-1] + later, curriculum.steps) for later in range(1, 4 - len(steps))]
     recipe = replace(recipe, run=replace(recipe.run, graphs=False))
     with prepared(recipe) as (_, loader, mesh, dtype):
         alone = Trainer(replace(recipe, parallel=ParallelConfig()), Mesh.alone(mesh.device), dtype)
@@ -83,6 +83,10 @@ class Pair:
 
         before = {name: 0 if self.exact else master.clone() for name, master in layout.engine.masters.items()}
         if not self.exact:
+            # Some GPU sums have no fixed order, so the ranks' single processes would drift apart unless they agree.
+            expected = layout.mesh.world.collect(expected)[0]
+            for bucket in alone.engine.buckets:
+                layout.mesh.world.max_(bucket.grad)
             self._adopt(layout.engine.grads, alone.engine.grads)
         alone.update(expected, alone.recipe.optim.lr)
         layout.update(found if self.exact else expected, alone.recipe.optim.lr)
