@@ -1,14 +1,18 @@
 """The chunked KDA reference against the recurrence, one token at a time."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from k3train.ops.kda import GATE_FLOOR, TAPS, KdaWeights, reference
+from k3train.ops.kda import GATE_FLOOR, TAPS, reference
+from tests.ops.kda_cases import EXTREME_GATES, PER_TOKEN, problem, through_scan, through_states, with_gates
 
-H, D, EPS = 2, 6, 1e-5
+H, D = 2, 6
+small = partial(problem, heads=H, size=D, dtype=torch.float64, device="cpu")
 
 
 def recurrence(qkv, decay, beta, gate, weights, first, row, eps, state, halo):
@@ -26,33 +30,10 @@ def recurrence(qkv, decay, beta, gate, weights, first, row, eps, state, halo):
     return torch.cat(outputs), state
 
 
-def problem(lengths, before=0, row=10**6, dtype=torch.float64):
-    """Documents of these lengths, the first of which began `before` tokens ago."""
-    lengths = torch.tensor(lengths, dtype=torch.long)
-    first = (lengths.cumsum(0) - lengths).repeat_interleave(lengths).int()
-    tokens = len(first)
-
-    def draw(*shape, mean=0.0):
-        return (torch.randn(shape) + mean).to(dtype).requires_grad_()
-
-    return {
-        "qkv": draw(tokens, 3 * H * D),
-        "decay": draw(tokens, H * D),
-        "beta": draw(tokens, H),
-        "gate": draw(tokens, H * D),
-        "weights": KdaWeights(draw(3 * H * D, TAPS), draw(H), draw(H * D, mean=-3.0), draw(D)),
-        "first": first.where(first > 0, -before),
-        "row": row,
-        "eps": EPS,
-        "state": draw(H, D, D),
-        "halo": draw(TAPS - 1, 3 * H * D),
-    }
-
-
 def results(function, inputs):
     """Both outputs, and every gradient of a fixed function of them."""
     y, state = function(**inputs)
-    leaves = [inputs[name] for name in ("qkv", "decay", "beta", "gate", "state", "halo")] + [*inputs["weights"]]
+    leaves = [inputs[name] for name in (*PER_TOKEN, "state", "halo") if name in inputs] + [*inputs["weights"]]
     return y, state, *torch.autograd.grad(y.sin().sum() + state.sin().sum(), leaves, materialize_grads=True)
 
 
@@ -63,24 +44,29 @@ def assert_same(actual, expected):
 
 @given(lengths=st.lists(st.integers(0, 45), max_size=4), before=st.integers(0, 5))
 def test_is_the_recurrence(lengths, before):
-    inputs = problem(lengths, before)
+    inputs = small(lengths, before=before)
     assert_same(results(reference.kda, inputs), results(recurrence, inputs))
 
 
 @pytest.mark.parametrize(("lengths", "row"), [([32, 10, 22, 7], 32), ([48, 48, 48], 48), ([64, 64], 64)])
 def test_rows_only_schedule(lengths, row):
-    inputs = problem(lengths, before=9, row=row)
+    inputs = small(lengths, before=9, row=row)
     assert_same(results(reference.kda, inputs), results(recurrence, inputs))
 
 
-@pytest.mark.parametrize("logits", [[30.0], [-30.0], [30.0, -30.0]], ids=["closed", "open", "alternating"])
+@pytest.mark.parametrize("join", [through_states, through_scan])
+@given(lengths=st.lists(st.integers(1, 45), min_size=1, max_size=3), cuts=st.lists(st.floats(0, 1), max_size=3))
+def test_shards_equal_the_whole(join, lengths, cuts):
+    inputs = small(lengths)
+    edges = [round(cut * sum(lengths)) for cut in sorted([0, *cuts, 1])]
+    assert_same(results(join(reference.kda, edges), inputs), results(reference.kda, inputs))
+
+
+@pytest.mark.parametrize("logits", [*EXTREME_GATES.values(), [100.0], [-100.0], [100.0, -100.0]], ids=str)
 def test_extreme_gates_stay_accurate_in_fp32(logits):
     found = []
     for function, dtype in (reference.kda, torch.float32), (recurrence, torch.float64):
         torch.manual_seed(0)
-        inputs = problem([70, 26], before=9, dtype=dtype)
-        inputs["weights"].a_log.data.zero_()
-        inputs["decay"].data += torch.tensor(logits).repeat(96 // len(logits))[:, None]
-        found.append(results(function, inputs))
+        found.append(results(function, with_gates(small([70, 26], before=9, dtype=dtype), logits)))
     for actual, expected in zip(*found, strict=True):
         assert (actual - expected).norm() <= 1e-4 * expected.norm() + 1e-6

@@ -114,11 +114,10 @@ def delta_rule(
     w, u = solved.chunk(2, -1)
     erased, written = ((k * (end - total).exp() * survives).mT @ solved).chunk(2, -1)
     transitions = torch.diag_embed(from_start[..., -1, :]) - erased
-    if callable(state):
-        state = IncomingState.apply(*summarise(transitions, written), state)
-    states, state = scan(transitions, written, state)
+    incoming = state if isinstance(state, Tensor) else IncomingState.apply(*summarise(transitions, written), state)
+    states, outgoing = scan(transitions, written, incoming)
     o = (q * from_start) @ states + reads @ (u - w @ states)
-    return o.permute(1, 0, 3, 2, 4).flatten(0, 2)[:tokens], state
+    return o.permute(1, 0, 3, 2, 4).flatten(0, 2)[:tokens], outgoing
 
 
 def scan(transitions: Tensor, writes: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
