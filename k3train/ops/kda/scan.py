@@ -114,9 +114,10 @@ def launch(
 ) -> None:
     (heads, chunks, size), device = operands.kept.shape, operands.kept.device
     values = min(size, MOST_CHANNELS)
+    staged = card(device).hopper and size >= 32  # a stage of `kept` must fill the 128 bytes that copies align to
     kernel[runs.number * heads * size // values, copies](
         *arguments, blocks(operands.kept, 1), chunks, runs.span, int(runs.chained),
-        H=heads, D=size, VALUES=values, STAGES=stages if card(device).hopper else 1, num_warps=warps(device),
+        H=heads, D=size, VALUES=values, STAGES=stages if staged else 1, num_warps=warps(device),
     )  # fmt: skip
 
 
