@@ -1,6 +1,6 @@
 """Times data preparation beside datatrove, times the loader, and scores the filters on planted junk. No GPU.
 
-python -m benchmarks.data prepare CORPUS.parquet [--datatrove PYTHON]    PYTHON has datatrove[processing] and spacy
+python -m benchmarks.data prepare CORPUS.parquet [--datatrove PYTHON]    PYTHON is that of its own environment
 python -m benchmarks.data junk CORPUS.parquet
 python -m benchmarks.data loader
 

@@ -123,8 +123,8 @@ class StageRows:
 
 class Loader:
     def __init__(self, store: TokenStore, curriculum: Curriculum, seed: int) -> None:
-        self.store, self.curriculum, self.seed = store, curriculum, seed
-        self.pools = make_pools(store, curriculum, seed)
+        self.store, self.curriculum, self.seed = store, curriculum, seed % 2**64  # NumPy takes no negative seed
+        self.pools = make_pools(store, curriculum, self.seed)
         self.shares = [pool_shares(self.pools, curriculum, index) for index in range(len(curriculum.stages))]
         self._stages: list[StageRows] = []
         if any(stage.synthetic for stage in curriculum.stages):

@@ -8,7 +8,7 @@ output=     the store's folder; train on it with data.path=
 tokenizer=  bytes (the default), bpe:SIZE, or a tokenizer.json or K3's tiktoken.model by path or hub name
 workers=    local processes (default: one per core), or ray=ADDRESS for a cluster
 
-docs/data.md lists every setting.
+docs/data.md is the manual. Every `data.` setting in docs/settings.md works here, without the prefix.
 """
 
 import sys

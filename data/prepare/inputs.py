@@ -25,7 +25,7 @@ FORMATS = {
     ".npy": "npy",
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-DATASET_NOTES = re.compile(r"(README|LICEN[CS]E).*|(dataset_\w+|state)\.json|_SUCCESS")
+DATASET_NOTES = re.compile(r"(README|LICEN[CS]E).*|.*\.md|(dataset_\w+|state)\.json|_SUCCESS")
 LOCK = ".k3train-lock"
 """Marks a folder as a token store, finished or not."""
 
@@ -58,7 +58,7 @@ def find_input(location: str, format: str) -> Input:
     """The files at a path, glob or URI, in the order of their names. Hidden files and token stores are left out."""
     try:
         filesystem, files = _list(location)
-    except (OSError, pa.ArrowException) as error:
+    except (OSError, UnicodeError, pa.ArrowException) as error:
         raise UserError(f"Cannot list the data path {location}: {error}") from None
     files = [file for file in _with_formats(files, format) if file.size]
     require(files, f"The data path {location} is empty: give a file or a folder of documents.")

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from k3train.data.config import DataConfig
 from k3train.data.prepare.inputs import File, repositories
 from k3train.data.prepare.parts import Part, encoding_of, reading, require_text_column
-from k3train.errors import require
+from k3train.errors import UserError, require
 
 BLOCK = 4 << 20
 RECORDS = pa.schema({"id": pa.large_string(), "source": pa.string(), "text": pa.large_binary(), "problem": pa.string()})
@@ -53,7 +53,11 @@ def _arrow(part: Part, config: DataConfig) -> Iterator[pa.Table]:
 
 def _from_columns(table: pa.Table | pa.RecordBatch, file: File, config: DataConfig) -> pa.Table:
     def column(name: str, kind: pa.DataType) -> pa.Array:
-        return table[name].cast(kind) if name in table.schema.names else pa.nulls(len(table), kind)
+        try:
+            return table[name].cast(kind) if name in table.schema.names else pa.nulls(len(table), kind)
+        except pa.ArrowException:
+            fix = "set id_column or source_column to another name"
+            raise UserError(f"Column {name!r} of {file.path} holds {table[name].type}, not names: {fix}.") from None
 
     kind = table[config.text_column].type
     require(
@@ -135,7 +139,8 @@ def _json_record(line: bytes, file: File, config: DataConfig) -> dict[str, Any]:
         if not isinstance(record, dict):
             return {"source": file.source, "problem": "not a JSON object (JSONL has one object on each line)"}
         name, source, text = (record.get(key) for key in (config.id_column, config.source_column, config.text_column))
-        labels = {"id": None if name is None else str(name).encode(), "source": str(source or file.source).encode()}
+        source = file.source if source is None else source
+        labels = {"id": None if name is None else str(name).encode(), "source": str(source).encode()}
         if isinstance(text, str):
             return {**labels, "text": text.encode()}
         return {**labels, "problem": f"no text under {config.text_column!r} (text_column may be any of {list(record)})"}

@@ -147,6 +147,7 @@ def test_a_source_column_of_addresses_is_folded(tmp_path):
         ("a.jsonl", lambda path: write_jsonl(path, [{"body": "x"}]), r"a\.jsonl:1: .*text_column.*body"),
         ("a.json", lambda path: path.write_text(json.dumps([{"text": "x"}], indent=2)), "one object on each line"),
         ("a.txt", lambda path: path.write_bytes(TEXTS[0].encode("cp1252")), r"a\.txt.*encoding="),
+        ("a.parquet", lambda path: pq.write_table(pa.table({"text": ["x"], "id": [[1]]}), path), "id_column"),
         ("a.csv", lambda path: path.write_text("text\nhello\n"), "format=text"),
         ("a.jsonl", lambda path: path.write_text("\n\n"), "holds no text"),
         ("a.parquet", lambda path: pq.write_table(TABLE[:0], path), "holds no text"),
