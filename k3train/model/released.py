@@ -1,13 +1,16 @@
 """Moonshot's released format: its config.json, and its names for our tensors."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from k3train.config.model import ModelConfig
 from k3train.errors import require
+from k3train.model.stack import K3
 from k3train.ops.kda import GATE_FLOOR, TAPS
+
+CONFIG, INDEX = "config.json", "model.safetensors.index.json"
 
 SETTINGS = {
     "vocab": "vocab_size",
@@ -51,7 +54,7 @@ FIXED = {
     "tie_word_embeddings": False,
 }
 
-# Our name -> the released names of its equal parts, in order. The rest are laid out in `released_parts`.
+# Our name -> the released names of its equal parts, in order. The rest are laid out in `layout`.
 MOE = "block_sparse_moe"
 MODEL_NAMES = {
     "embedding": "model.embed_tokens.weight",
@@ -93,6 +96,31 @@ LAYER_NAMES = {
     "ffn.shared_down": [f"{MOE}.shared_experts.down_proj.weight"],
 }
 EXPERT_NAMES = {"ffn.routed.gate_up": ["w1", "w3"], "ffn.routed.down": ["w2"]}
+IN_FP32 = ("conv1d.weight", "dt_bias", "A_log", "o_norm.weight", "e_score_correction_bias")
+
+
+class Span(NamedTuple):
+    """Consecutive elements of one of our tensors, flattened."""
+
+    name: str
+    start: int
+    size: int
+
+
+class Released(NamedTuple):
+    """A tensor of the release. Its elements are those of its spans, end to end."""
+
+    name: str
+    shape: tuple[int, ...]
+    spans: list[Span]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.name.endswith(IN_FP32) else torch.bfloat16
+
+    @property
+    def routed(self) -> bool:
+        return f"{MOE}.experts." in self.name
 
 
 def read_config(released: dict[str, Any]) -> ModelConfig:
@@ -110,40 +138,61 @@ def read_config(released: dict[str, Any]) -> ModelConfig:
     return ModelConfig(pattern=mixers[:period], **{ours: flat[theirs] for ours, theirs in SETTINGS.items()})
 
 
-def released_parts(tensors: dict[str, Tensor], heads: int) -> dict[str, list[Tensor]]:
-    """Released name -> the views of our tensors that it holds, in its shape.
+def write_config(config: ModelConfig, longest_row: int, end_of_text: int | None) -> dict[str, Any]:
+    """A `kimi_linear` config.json, which is the release's `text_config`."""
+    flat = {theirs: getattr(config, ours) for ours, theirs in SETTINGS.items()} | FIXED
+    for key, letter in {"kda_layers": "K", "full_attn_layers": "M"}.items():
+        flat[f"linear_attn_config.{key}"] = [layer for layer, mixer in enumerate(config.mixers, 1) if mixer == letter]
+    nested = {key.partition(".")[2]: flat.pop(key) for key in list(flat) if "." in key}
+    return flat | {
+        "model_type": "kimi_linear",
+        "architectures": ["KimiLinearForCausalLM"],
+        "auto_map": {
+            "AutoConfig": "configuration_kimi_k3.KimiLinearConfig",
+            "AutoModel": "modeling_kimi_linear.KimiLinearModel",
+            "AutoModelForCausalLM": "modeling_kimi_linear.KimiLinearForCausalLM",
+        },
+        "linear_attn_config": nested,
+        "num_key_value_heads": config.mla_heads,
+        "topk_method": "noaux_tc",
+        "use_grouped_topk": True,
+        "topk_group": 1,
+        "num_nextn_predict_layers": 0,
+        "initializer_range": config.init_std,
+        "max_position_embeddings": longest_row,
+        "bos_token_id": end_of_text,  # in training, it opens each document as well as closing it
+        "eos_token_id": end_of_text,
+        "pad_token_id": None,
+        "dtype": "bfloat16",
+        "use_cache": True,
+    }
 
-    All but `kv_b_proj` hold one. That has two, [heads, rows, rank] each, whose rows it interleaves by head.
-    """
-    parts: dict[str, list[Tensor]] = {}
-    for name, tensor in tensors.items():
+
+def layout(config: ModelConfig) -> Iterator[Released]:
+    """Every tensor of the language model, as the release names and shapes it."""
+    for name, tensor in K3(config).state_dict().items():
         tensor = tensor[None] if name.endswith("query") else tensor[:, None] if name.endswith("conv") else tensor
         if name in MODEL_NAMES:
-            parts[MODEL_NAMES[name]] = [tensor]
+            yield Released(MODEL_NAMES[name], tensor.shape, [Span(name, 0, tensor.numel())])
             continue
         _, layer, ours = name.split(".", 2)
-        if ours in ("mixer.k_up", "mixer.v_up"):
-            names, tensor = ["self_attn.kv_b_proj.weight"], tensor.unflatten(0, (heads, -1))
-        elif ours in EXPERT_NAMES:
-            names = [f"{MOE}.experts.{e}.{w}.weight" for e in range(len(tensor)) for w in EXPERT_NAMES[ours]]
-            tensor = tensor.flatten(0, 1)
-        else:
-            names = LAYER_NAMES[ours]
-        for theirs, part in zip(names, tensor.chunk(len(names)), strict=True):
-            parts.setdefault(f"model.layers.{layer}.{theirs}", []).append(part)
-    return parts
+        if ours == "mixer.v_up":
+            yield _keys_and_values(config, layer)
+        elif ours != "mixer.k_up":
+            if ours in EXPERT_NAMES:
+                names = [f"{MOE}.experts.{e}.{w}.weight" for e in range(config.experts) for w in EXPERT_NAMES[ours]]
+                tensor = tensor.flatten(0, 1)
+            else:
+                names = LAYER_NAMES[ours]
+            shape, size = (len(tensor) // len(names), *tensor.shape[1:]), tensor.numel() // len(names)
+            for index, theirs in enumerate(names):
+                yield Released(f"model.layers.{layer}.{theirs}", shape, [Span(name, index * size, size)])
 
 
-def join(parts: list[Tensor]) -> Tensor:
-    """The released tensor."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1).flatten(0, 1)
-
-
-def fill(parts: list[Tensor], stored: Tensor) -> None:
-    """The inverse of `join`."""
-    if len(parts) == 1:
-        parts[0].copy_(stored)
-    else:
-        pieces = stored.unflatten(0, (len(parts[0]), -1)).split([part.shape[1] for part in parts], 1)
-        for part, piece in zip(parts, pieces, strict=True):
-            part.copy_(piece)
+def _keys_and_values(config: ModelConfig, layer: str) -> Released:
+    """The release has one matrix for both, with each head's key rows and then its value rows."""
+    rows = {"k_up": config.key_dim, "v_up": config.value_dim}
+    sizes = {f"layers.{layer}.mixer.{ours}": count * config.kv_rank for ours, count in rows.items()}
+    spans = [Span(name, head * size, size) for head in range(config.mla_heads) for name, size in sizes.items()]
+    shape = config.mla_heads * sum(rows.values()), config.kv_rank
+    return Released(f"model.layers.{layer}.self_attn.kv_b_proj.weight", shape, spans)

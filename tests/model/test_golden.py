@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import k3train
 from k3train.errors import UserError
 from k3train.model import moe, mxfp4
 from k3train.model.packing import Packing
-from k3train.model.released import join, released_parts
+from k3train.model.released import layout
 from k3train.ops.dispatch import forced
 from tests.ops.compare import GPU
 
@@ -45,7 +47,10 @@ def test_loss_and_every_gradient(dtype, path):
     assert abs(loss.item() - EXPECTED["loss"].item()) <= LIMITS[dtype][1]
     tensors = model.state_dict(keep_vars=True)
     grads = {name: x.grad if x.requires_grad else torch.zeros_like(x) for name, x in tensors.items()}
-    found = {f"grad.{name}": join(parts) for name, parts in released_parts(grads, model.config.mla_heads).items()}
+    found = {
+        f"grad.{name}": torch.cat([grads[ours].flatten()[start:][:size] for ours, start, size in spans]).view(shape)
+        for name, shape, spans in layout(model.config)
+    }
     assert found.keys() == {name for name in EXPECTED if name.startswith("grad.")}
     for name, grad in found.items():
         assert (grad - EXPECTED[name]).abs().max() <= LIMITS[dtype][2] * EXPECTED[name].abs().max(), name
@@ -83,6 +88,28 @@ def test_mxfp4_decoding(group):
     vectors = load_file(GOLDEN / "mxfp4.safetensors")
     decoded = mxfp4.decode(vectors[f"{group}.weight_packed"], vectors[f"{group}.weight_scale"])
     assert torch.equal(decoded, vectors[f"{group}.dequantized"])
+
+
+@pytest.mark.parametrize("group", ["random", "edge"])
+def test_mxfp4_encoding(group):
+    vectors = load_file(GOLDEN / "mxfp4.safetensors")
+    packed, scales = mxfp4.encode(vectors[f"{group}.weight"])
+    assert torch.equal(packed, vectors[f"{group}.weight_packed"])
+    assert torch.equal(scales, vectors[f"{group}.weight_scale"])
+
+
+@given(st.binary(min_size=16, max_size=16), st.integers(0, 250))
+def test_mxfp4_keeps_the_values_it_can_hold(codes, scale):
+    weight = mxfp4.decode(torch.tensor([list(codes)], dtype=torch.uint8), torch.tensor([[scale]], dtype=torch.uint8))
+    assert torch.equal(mxfp4.decode(*mxfp4.encode(weight)), weight)
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+def test_a_file_cut_short_is_named(tmp_path, file):
+    shutil.copytree(GOLDEN, tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    (tmp_path / file).write_bytes((GOLDEN / file).read_bytes()[:-9])
+    with pytest.raises(UserError, match=f"{file} cannot be read"):
+        k3train.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
