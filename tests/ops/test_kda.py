@@ -39,7 +39,8 @@ def test_chained_runs(size, monkeypatch):
 
 @pytest.mark.parametrize("join", [through_states, through_scan])
 def test_shards_equal_the_whole(join):
-    check(with_gates(problem([4, 90, 6]), [-7.0]), join(kernel.kda, [0, 6, 76, 95, 100]))
+    heads = 8 if GPU else 2  # a_log's gradient is one cancelling sum a head: two can both land within bf16's noise
+    check(with_gates(problem([4, 90, 6], heads), [-7.0]), join(kernel.kda, [0, 6, 76, 95, 100]))
 
 
 @pytest.mark.parametrize("gates", EXTREME_GATES)

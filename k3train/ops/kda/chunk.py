@@ -5,9 +5,10 @@ total, exp(G_i - G_j) is rise_i / rise_j inside a tile, where rise = exp(G - m).
 exp(+-80), so decayed products are plain matmuls. Every other decay is `rise` or its reciprocal times the two tiles'
 half decays exp(m), called `early` and `late`.
 
-Formats. Operands that hold `rise` need bf16's range. All others are fp16, whose three further bits keep runs of a
-repeated token accurate: queries and keys are unit vectors, values and states are activations, and gradients are
-measured in a unit near each head's largest. In the interpreter both formats are fp32.
+Formats. Operands that hold `rise` need bf16's range (RANGED). All others are fp16 (HALF), whose three further bits
+keep runs of a repeated token accurate: queries and keys are unit vectors, and gradients are measured in a unit near
+each head's largest. Values and states are not scaled, so they must stay well below fp16's limit of 65,504. In the
+interpreter both formats are fp32.
 
 Layout. Blocks are held as [channels, tokens] and pairs as [writer j, reader i]. Sums over tokens then stay inside a
 warp, and a result in registers is the left operand of the next matmul.

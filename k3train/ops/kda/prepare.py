@@ -40,7 +40,7 @@ class Operands(NamedTuple):
     erasers: Tensor  # [H, N, C, D]: k decayed from the chunk's start
     writers: Tensor  # [H, N, C, D]: k decayed to the chunk's end
     kept: Tensor  # [H, N, D] fp32: the decay across the chunk
-    solve: Tensor  # [H, N, C, C]: (I + L)^-1 diag(beta), transposed
+    solve: Tensor  # [H, N, C, C]: the inverse of diag(1 / beta) + the decayed products of keys with later keys
     reads: Tensor  # [H, N, C, C]: the decayed products of keys with queries
 
 
@@ -70,7 +70,7 @@ def prepare(x: Inputs, squares: tuple[Tensor, Tensor] | None = None) -> tuple[Op
 def invert(overlaps: tl.tensor, beta: tl.tensor, next_beta: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """(diag(1 / beta) + overlaps)^-1 for strictly upper `overlaps`, by doubling the inverted diagonal blocks.
 
-    Every intermediate is part of the result and so at most 1, where a power series would grow with alike keys.
+    Each step's blocks are part of the result and so at most 1. A power series' terms would grow when keys are alike.
     """
     j, i = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     negated = -overlaps
@@ -163,7 +163,5 @@ def prepare_kernel(
 
     if solve is not None:
         reads.store([row, 0], narrow(paired(qk, ends, False), HALF))
-        inverse = invert(
-            paired(kk, ends, True), logistic(logit.to(tl.float32)), logistic(next_logit.to(tl.float32)), HALF
-        )
-        solve.store([row, 0], inverse.to(HALF))
+        strength, next_strength = logistic(logit.to(tl.float32)), logistic(next_logit.to(tl.float32))
+        solve.store([row, 0], invert(paired(kk, ends, True), strength, next_strength, HALF).to(HALF))

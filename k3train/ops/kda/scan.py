@@ -55,7 +55,7 @@ def chain(transitions: Tensor, offsets: Tensor, state: Tensor, across: StateScan
             states.append(torch.baddbmm(offset, transition, states[-1]))
         return states
 
-    if across:
+    if across is not None:
         whole = reduce(torch.matmul, [transition for transition, _ in reversed(steps)])
         state = state + across(whole, walk(state, len(steps))[-1], reverse)
     return torch.stack(walk(state, len(steps) - 1)[:: -1 if reverse else 1])
