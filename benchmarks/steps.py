@@ -71,7 +71,8 @@ class Step:
             arguments = [f"recipe={self.recipe}", f"run.dir={folder}/run", *self.settings, *settings]
             arguments += [f"data.path={text}", f"data.cache={folder}"] if self.whole_rows else []
             with started(load_recipe(arguments)) as run:
-                rows = list(islice(steps(run), count))[count // 2 :]
+                run.saver.wait()
+                rows = list(islice(steps(run, lambda: False), count))[count // 2 :]
                 trainer, micros = run.trainer, run.batch(count)
                 if list_kernels:
                     print_kernels(f"{self.recipe}, one micro-batch", lambda: trainer.gradients(micros[:1]))

@@ -1,5 +1,6 @@
 """What every script in `launch/` shares: `--help`, and one plain message for a user's mistake."""
 
+import errno
 import json
 import os
 import sys
@@ -18,7 +19,11 @@ def run(main: Callable[[list[str]], None], usage: str | None) -> None:
         return
     try:
         main(arguments)
-    except UserError as error:
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
         if int(os.environ.get("LOCAL_RANK", 0)):
             time.sleep(10)  # if the first rank met the same error, it speaks for all and torchrun ends this one
         if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun closes its own output with this

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -30,6 +30,7 @@ class Mesh:
 
     device: torch.device
     world: Group
+    background: Group  # the world again, on the host, for the thread that saves checkpoints
     pipeline: Group
     stage: Group  # the ranks that hold the same layers: data times context parallelism
     contexts: dict[int, Group]  # by size
@@ -47,11 +48,13 @@ class Mesh:
 
 
 def arrange(world: Group, config: ParallelConfig, device: torch.device) -> Mesh:
+    patience = timedelta(seconds=config.timeout)
+
     def group(size: int, stride: int = 1) -> Group:
         if size in (1, world.size):
             return Group() if size == 1 else world
         members = torch.arange(world.size).view(-1, size, stride).mT.flatten(0, 1).tolist()
-        handle, _ = dist.new_subgroups_by_enumeration(members, timeout=timedelta(seconds=config.timeout))
+        handle, _ = dist.new_subgroups_by_enumeration(members, timeout=patience)
         return Group(handle, dist.get_rank(handle), size)
 
     width, shards = world.size // config.pp, config.shards(world.size)
@@ -64,6 +67,7 @@ def arrange(world: Group, config: ParallelConfig, device: torch.device) -> Mesh:
     return Mesh(
         device,
         world,
+        background=replace(world, handle=dist.new_group(backend="gloo", timeout=patience)) if world.size > 1 else world,
         pipeline=group(config.pp, width),
         stage=stage,
         contexts={size: group(size) for size in sorted(set(config.cp))},

@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import tempfile
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -30,8 +31,9 @@ def free_port():
         return server.getsockname()[1]
 
 
-def on_ranks(count, function, *args, timeout=300):
-    """Each rank's result. The first failure ends the others."""
+@contextmanager
+def launched(count, function, *args):
+    """Yields the processes and the files of their results. Any that outlive the block are killed."""
     with tempfile.TemporaryDirectory() as folder:
         shared = os.environ | {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         files = [Path(folder, str(rank)) for rank in range(count)]
@@ -42,12 +44,19 @@ def on_ranks(count, function, *args, timeout=300):
         for rank in ranks:
             rank.start()
         try:
-            while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
-                assert not any(rank.exitcode for rank in ranks), "a rank failed"
-                assert wait(running, timeout), "the ranks hang"
+            yield ranks, files
         finally:
             for rank in ranks:
                 rank.kill()
+                rank.join()
+
+
+def on_ranks(count, function, *args, timeout=300):
+    """Each rank's result. The first failure ends the others."""
+    with launched(count, function, *args) as (ranks, files):
+        while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
+            assert not any(rank.exitcode for rank in ranks), "a rank failed"
+            assert wait(running, timeout), "the ranks hang"
         assert not any(rank.exitcode for rank in ranks), "a rank failed"
         return [pickle.loads(file.read_bytes()) for file in files]
 

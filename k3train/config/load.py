@@ -1,5 +1,7 @@
 """Fills a dataclass from YAML files and `setting=value` arguments through Hydra, and words Hydra's errors."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, fields, is_dataclass
 from difflib import get_close_matches
@@ -8,7 +10,8 @@ from typing import TypeVar, cast
 
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException, MissingConfigException
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
@@ -18,12 +21,18 @@ from k3train.errors import UserError, require
 
 T = TypeVar("T")
 RECIPES = Path(__file__).parents[1] / "recipes"
+FIXES = {
+    "Integer": "Write a whole number in full, such as 1_000_000",
+    "ListConfig": "Write a list in brackets, such as [1,2]",
+    "subclass": "Give its settings one by one, and only for list items that exist; name shipped files under `defaults`",
+}
 
 
 def load(schema: type[T], arguments: Sequence[str], files: Sequence[str] = (), folders: Sequence[Path] = ()) -> T:
     """`files` are YAML files to apply before the arguments, named as Hydra does: relative to a folder."""
     for argument in arguments:
-        require("=" in argument[1:], f"'{argument}' is not a setting: write each as name=value, or see --help.")
+        plain = re.match(r"\+*(?!hydra)[a-z][\w.]*=", argument, re.IGNORECASE)
+        require(plain, f"'{argument}' is not a setting: write each as name=value, with no dashes, or see --help.")
     search = [f"file://{folder.absolute()}" for folder in (*folders, RECIPES)]
     store = ConfigStore.instance()
     store.store("_schema", schema)
@@ -40,7 +49,7 @@ def load_recipe(arguments: Sequence[str]) -> Recipe:
     shipped = sorted(path.stem for path in (RECIPES / "recipe").glob("*.yaml"))
     choices = f"use one of {', '.join(shipped)}, or the path of a .yaml file"
     named = [argument.removeprefix("recipe=") for argument in arguments if argument.startswith("recipe=")]
-    require(named, f"No recipe is named: add recipe= and {choices}.")
+    require(named, f"No recipe is named: add recipe=NAME, with no dashes, and {choices}.")
     name, path = named[-1], Path(named[-1]).expanduser()
     overrides = [argument for argument in arguments if not argument.startswith("recipe=")]
     if name in shipped:
@@ -48,21 +57,24 @@ def load_recipe(arguments: Sequence[str]) -> Recipe:
     else:
         require(path.suffix == ".yaml" and path.is_file(), f"recipe={name} is not known: {choices}.")
         recipe = load(Recipe, overrides, [path.name], [path.parent])
-    recipe.run.dir = str(Path(recipe.run.dir or f"runs/{path.stem}").expanduser())
+    recipe.run.dir = os.path.expanduser(recipe.run.dir or f"runs/{path.stem}")  # noqa: PTH111
     return recipe
 
 
 def _quoted(argument: str) -> str:
     """Hydra's grammar refuses most characters that paths hold, so plain values go in quotes; the schema types them."""
     name, value = argument.lstrip("+").split("=", 1)  # with Hydra's +, a misspelt name would be added and ignored
-    if value == "null" or value[:1] in ("[", "{", "'", '"'):
+    if value == "null" or value[:1] + value[-1:] in ("[]", "{}", "''", '""'):
         return f"{name}={value}"
-    return "{}='{}'".format(name, value.replace("'", r"\'"))
+    return f"{name}={QuotedString(value, Quote.single).with_quotes()}"
 
 
 def _explain(error: BaseException, schema: type) -> str:
-    if isinstance(error, MissingConfigException) and error.options:
-        return f"{error.missing_cfg_file} is not known: use one of {', '.join(error.options)}."
+    if isinstance(error, MissingConfigException):
+        choices = f"one of {', '.join(error.options)}" if error.options else "a name such as recipe/k3_small"
+        return f"{error.missing_cfg_file} is not known: use {choices}."
+    if isinstance(error, OverrideParseException):
+        return f"{error.override} cannot be read: write a list as [1,2], and a mapping as {{name:value}}."
     while not isinstance(error, OmegaConfBaseException) and (cause := error.__cause__ or error.__context__):
         error = cause
     if not isinstance(error, OmegaConfBaseException):
@@ -77,7 +89,9 @@ def _explain(error: BaseException, schema: type) -> str:
         return f"{key} is not a setting. " + (
             f"Did you mean {near[0]}?" if near else f"Use one of {', '.join(siblings)}."
         )
-    return f"{key}: {str(error).splitlines()[0]}."
+    problem = str(error).splitlines()[0].rstrip(".")
+    fix = next((f" {fix}." for sign, fix in FIXES.items() if sign in problem), "")
+    return f"{key or 'A section'} has the wrong form ({problem}).{fix}"
 
 
 def _names(schema: object) -> Iterator[str]:

@@ -39,6 +39,7 @@ class OptimConfig:
     def __post_init__(self) -> None:
         require_choice("optim.schedule", self.schedule, "cosine", "wsd")
         require_at_least(0, "optim", self, "lr", "weight_decay", "max_skips")
+        require(self.lr < 1, f"optim.lr={self.lr} is too large: rates from 1e-4 to 1e-2 are usual.")
         for name in ("eps", "clip_norm", "clip_logit"):
             require(getattr(self, name) > 0, f"optim.{name}={getattr(self, name)} must be above 0.")
         for name in ("warmup", "momentum", "beta1", "beta2"):

@@ -18,6 +18,10 @@ class RunConfig:
     """Decides the initial weights and the order of the data."""
     stop_step: int | None = None
     """Save and exit after this step. The schedule is unchanged."""
+    minutes: float | None = None
+    """Save and exit after the step in which this launch passes this much time."""
+    skip: list[list[int]] = field(default_factory=list)
+    """Ranges of steps, such as `[[1200,1250]]`, whose batches are scored but not trained on."""
     micro_batch: int = 32_768
     """Tokens that a rank takes in one pass, or its share of a row if that is more. The result is the same."""
     activations: Any = "keep"
@@ -38,6 +42,11 @@ class RunConfig:
         require_choice("run.device", self.device, "auto", "cpu", "cuda")
         require_at_least(1, "run", self, "micro_batch", *["stop_step"] * (self.stop_step is not None))
         require_at_least(0, "run", self, "seed")
+        require(self.minutes is None or self.minutes > 0, f"run.minutes={self.minutes} must be above 0.")
+        require(
+            all(len(steps) == 2 and steps[0] <= steps[1] for steps in self.skip),
+            f"run.skip={self.skip} is not a list of ranges: write it as [[first,last]].",
+        )
 
 
 @dataclass
@@ -55,6 +64,8 @@ class CheckpointConfig:
     """Steps between checkpoints. The last step is always saved."""
     keep: int = 2
     """How many of the newest checkpoints stay on disk. The last of each stage stays too."""
+    milestones: list[int] = field(default_factory=list)
+    """Other steps to save and keep for good."""
 
     def __post_init__(self) -> None:
         require_at_least(1, "checkpoint", self, "every", "keep")

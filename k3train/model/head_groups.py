@@ -1,7 +1,7 @@
 """MLA's attention from its compressed inputs, a few heads at a time: all keys of a million tokens would take 60 GiB."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -34,11 +34,17 @@ def latent_attention(
     return torch.cat(outputs, 1), torch.cat(log_sum_exps)
 
 
-def _expanding_again(latent: Tensor, ups: dict[int, Tensor]) -> AbstractContextManager[None]:
+@contextmanager
+def _expanding_again(latent: Tensor, ups: dict[int, Tensor]) -> Iterator[None]:
     """Instead of saving the tensors at these addresses for backward, expand the latent to them again."""
+    # Only the innermost hooks run, so whatever is saved is handed on to those of the activation policy, if any.
+    save, restore = torch._C._autograd._top_saved_tensors_default_hooks(False) or (Tensor.detach, lambda x: x)
 
     def pack(x: Tensor) -> Callable[[], Tensor]:
         up, view = ups.get(x.untyped_storage().data_ptr()), (x.shape, x.stride(), x.storage_offset())
-        return x.detach().detach if up is None else lambda: linear(latent, up).as_strided(*view)
+        saved = save(x if up is None else latent)  # noqa: F821
+        return lambda: restore(saved) if up is None else linear(restore(saved), up).as_strided(*view)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda make: make())
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda make: make()):
+        yield
+    del latent  # each saved tensor keeps `pack`, which must not keep the latent in turn

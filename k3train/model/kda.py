@@ -27,11 +27,10 @@ class Kda(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing) -> Tensor:
         qkv, gate, decay, beta = linears(x, [self.qkv, self.gate, self.decay_down, self.beta], thin=2)
+        decay = linear(decay, self.decay_up)
         weights = KdaWeights(self.conv, self.a_log, self.dt_bias, self.gain)
-        decay, state, halo = (
-            linear(decay, self.decay_up),
-            packing.context.state_scan,
-            packing.context.halo(qkv, TAPS - 1),
+        halo = packing.context.halo(qkv, TAPS - 1)
+        y, _ = kda(
+            qkv, decay, beta, gate, weights, packing.first, packing.row, self.eps, packing.context.state_scan, halo
         )
-        y, _ = kda(qkv, decay, beta, gate, weights, packing.first, packing.row, self.eps, state, halo)
         return linear(y, self.out)

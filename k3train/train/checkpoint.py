@@ -1,80 +1,100 @@
-"""Checkpoints: torch's distributed checkpoint in safetensors files, so that loading one never runs code from it."""
+"""Finds, checks and loads checkpoints. They are JSON and safetensors, so loading one never runs code from it."""
 
+import hashlib
 import json
-import os
-import shutil
+import sys
+import time
 import warnings
-from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import xxhash
 from torch import Tensor
 
-from k3train.errors import UserError, require
-from k3train.parallel.mesh import Mesh
+from k3train.errors import require
+from k3train.parallel.group import Group
 
 VERSION = 1
 MANIFEST = "manifest.json"
+ALONE = Group()
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # one process is not worth a warning
 
 
-class Checkpoints:
-    """A folder `step-N` appears by one rename, once all of it is on disk."""
+class Checkpoint(NamedTuple):
+    path: Path
+    step: int
+    manifest: dict[str, Any]
 
-    def __init__(self, run_folder: Path, mesh: Mesh) -> None:
-        self.folder, self.mesh = run_folder / "checkpoints", mesh
+    def load(self, tensors: dict[str, Tensor]) -> None:
+        """Fill these tensors, however they and the saved ones are sharded."""
+        import torch.distributed.checkpoint as dcp  # it takes a second, which a new run need not wait for
 
-    def path(self, step: int) -> Path:
-        return self.folder / f"step-{step}"
-
-    def steps(self) -> list[int]:
-        names = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
-        return sorted(int(name) for name in names if name.isdecimal())
-
-    def save(self, step: int, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
-        import torch.distributed.checkpoint as dcp  # it takes a second, which the first step need not wait for
-
-        partial = self.folder / "partial"
-        if self.mesh.leads and partial.exists():
-            shutil.rmtree(partial)
-        self.mesh.world.collect(None)
-        dcp.save(tensors, storage_writer=dcp.HuggingFaceStorageWriter(str(partial), save_distributed=True))
-        if self.mesh.leads:
-            files = {path.name: path.stat().st_size for path in sorted(partial.iterdir())}
-            manifest = {"version": VERSION, "step": step, "files": files, **facts}
-            (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
-            _sync(partial / MANIFEST, partial)
-            partial.rename(self.path(step))
-            _sync(self.folder)
-
-    def prune(self, keep: int, milestones: Collection[int]) -> None:
-        for step in self.steps()[:-keep] if self.mesh.leads else ():
-            if step not in milestones:
-                shutil.rmtree(self.path(step).rename(self.folder / "partial"))  # a kill leaves no half of a step-N
-
-    def manifest(self, step: int) -> dict[str, Any]:
-        """The checkpoint's facts, once its files are found whole."""
-        path = self.path(step)
-        fix = f"Restore it, or move {path} away to resume from the checkpoint before."
-        try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"{path / MANIFEST} cannot be read ({error}). {fix}") from None
-        require(manifest["version"] <= VERSION, f"{path} is from a newer k3train: upgrade to resume it.")
-        for name, size in manifest["files"].items():
-            file = path / name
-            require(file.exists() and file.stat().st_size == size, f"{file} is missing or cut short. {fix}")
-        return manifest
-
-    def load(self, step: int, tensors: dict[str, Tensor]) -> None:
-        import torch.distributed.checkpoint as dcp
-
-        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(self.path(step))))
+        dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(self.path)))
 
 
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)
+def step_folder(run_folder: Path, step: int) -> Path:
+    return run_folder / "checkpoints" / f"step-{step}"
+
+
+def saved_steps(run_folder: Path) -> list[int]:
+    names = (path.name.removeprefix("step-") for path in run_folder.glob("checkpoints/step-*"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+
+
+def open_checkpoint(run_folder: Path, step: int | None = None) -> Checkpoint:
+    """That step of a run, or else its newest. A checkpoint's own folder will do for the run's."""
+    path, steps = run_folder, saved_steps(run_folder)
+    if not (path / MANIFEST).exists():
+        require(steps, f"{run_folder} has no checkpoint: name a run folder, or a step-N folder inside one.")
+        require(step in (None, *steps), f"{run_folder} has no checkpoint of step {step}: use one of {steps}.")
+        path = step_folder(run_folder, step or steps[-1])
+    damage = _damage(path, ALONE)
+    require(not damage, f"{damage}: restore it, or use another step.")
+    return _read(path)
+
+
+def newest_whole(run_folder: Path, world: Group) -> Checkpoint | None:
+    """What to resume from; None if nothing was ever saved. Newer, damaged ones are named and set aside."""
+    damaged: dict[Path, str] = {}
+    for step in reversed(world.collect(saved_steps(run_folder))[0]):
+        path = step_folder(run_folder, step)
+        if damage := _damage(path, world):
+            damaged[path] = damage
+            continue
+        for newer, damage in damaged.items() if world.rank == 0 else ():
+            aside = newer.rename(newer.with_name(f"damaged-{newer.name}-{time.time_ns()}"))
+            print(f"warning: {damage}. It is now in {aside}, and step {step} is resumed instead.", file=sys.stderr)
+        return _read(path)
+    require(not damaged, f"No checkpoint is whole: {'; '.join(damaged.values())}. Restore one, or set another run.dir.")
+    return None
+
+
+def _read(path: Path) -> Checkpoint:
+    manifest = json.loads((path / MANIFEST).read_bytes())
+    return Checkpoint(path, manifest["step"], manifest)
+
+
+def _damage(path: Path, ranks: Group) -> str | None:
+    """What is wrong with this checkpoint. The ranks share the reading."""
+    try:
+        manifest = _read(path).manifest
+        version, files, seal = manifest["version"], manifest["files"], manifest.pop("checksum")
+    except (OSError, ValueError, LookupError, TypeError):
+        return f"{path / MANIFEST} is missing or unreadable"
+    require(version <= VERSION, f"{path} is in format {version}, from a newer k3train: upgrade to use it.")
+    if seal != manifest_checksum(manifest):
+        return f"{path / MANIFEST} is altered"
+    if odd := files.keys() ^ {file.name for file in path.glob("*.safetensors")}:
+        return f"{path / min(odd)} {'is missing' if min(odd) in files else 'does not belong there'}"
+    altered = [name for name in sorted(files)[ranks.rank :: ranks.size] if checksum(path / name) != files[name]]
+    return next((f"{path / names[0]} is truncated or altered" for names in ranks.collect(altered) if names), None)
+
+
+def manifest_checksum(manifest: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(manifest).encode())

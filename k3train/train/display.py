@@ -1,11 +1,12 @@
 """What the terminal shows: a summary, then a progress bar, or plain lines where there is no terminal."""
 
+import sys
 import time
 from datetime import timedelta
-from textwrap import indent
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column, Table
 
 from k3train.data import Curriculum
 from k3train.train.metrics import Row
@@ -24,15 +25,17 @@ def short(number: float) -> str:
 class Display:
     def __init__(self, curriculum: Curriculum) -> None:
         self.curriculum = curriculum
-        self.console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self.console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
         self.bar = Progress(BarColumn(None), TextColumn("{task.description}"), console=self.console, expand=True)
         self.task = self.bar.add_task("starting", total=curriculum.tokens)
         self.printed_at = -float("inf")
         self.rate = 0.0
 
     def summary(self, facts: dict[str, str]) -> None:
+        table = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 2))
         for label, text in facts.items():
-            self.say(f"{label:<10} {indent(text, 11 * ' ').lstrip()}")
+            table.add_row(label, text)
+        self.console.print(table)
         if self.console.is_interactive:
             self.bar.start()
 
@@ -53,7 +56,7 @@ class Display:
             self.say(f"step {step}: held-out loss {row['val_loss']:.4f}, {row['val_bpb']:.4f} bits per byte")
 
     def say(self, message: str) -> None:
-        self.console.print(message)
+        self.console.print(message, soft_wrap=True)
 
     def close(self) -> None:
         if self.console.is_interactive:

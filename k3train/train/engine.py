@@ -92,25 +92,28 @@ class Engine:
         for name, parameter in self.shards.items():
             parameter.to_local().copy_(self.masters[name])  # type: ignore[attr-defined]
 
-    def scale_rows(self, name: str, factors: Tensor) -> None:
+    def stored(self, name: str, whole: Tensor) -> Tensor:
+        """Of a tensor with a row for each of the parameter's, those that this rank stores."""
         rows = self.bucket_of[name].rows[name]
-        self.weights[name].copy_(self.masters[name].mul_(factors[rows.start : rows.stop]))
+        return whole[rows.start : rows.stop]
+
+    def scale_rows(self, name: str, factors: Tensor) -> None:
+        self.weights[name].copy_(self.masters[name].mul_(self.stored(name, factors)))
 
     def zero_grads(self) -> None:
         torch._foreach_zero_([bucket.grad for bucket in self.buckets])
 
     def reduce_grads(self) -> Tensor:
         """Sum the gradients over replicas. Returns the norm of the whole model's, each element counted once."""
+        # Under FSDP2, a new pipeline schedule clears `.grad`, and autograd then starts a sum of its own.
         for parameter, total in self.sums:
-            if (
-                parameter.grad is not total
-            ):  # a new pipeline schedule clears `.grad` under FSDP2, and autograd starts anew
+            if parameter.grad is not total:
                 parameter.grad = total.add_(parameter.grad)
-        squares = [
-            torch.linalg.vector_norm(bucket.spread.replicas.sum_(bucket.grad)).double() ** 2
-            / bucket.spread.replicas.size
-            for bucket in self.buckets
-        ]
+        dtype = torch.float64 if self.mesh.device.type == "cpu" else None  # a CPU's fp32 norm drifts on long vectors
+        squares = []
+        for bucket in self.buckets:
+            grad = bucket.spread.replicas.sum_(bucket.grad)
+            squares.append(torch.linalg.vector_norm(grad, dtype=dtype).double() ** 2 / bucket.spread.replicas.size)
         return self.mesh.world.sum_(torch.stack(squares).sum()).sqrt()
 
     def state(self) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ class Graphs:
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self.device, self.enabled = device, enabled
-        self.compiled: set[Hashable] = set()
+        self.warm: set[Hashable] = set()
         self.recorded: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
 
     def run(self, key: Hashable, function: Callable[[Tensor], None], argument: Tensor) -> None:
@@ -19,9 +19,9 @@ class Graphs:
 
         Work with collectives has the key None, and is never recorded.
         """
-        if self.enabled and key is not None and key not in self.compiled:
+        if self.enabled and key is not None and key not in self.warm:
             self.free()
-            self.compiled.add(key)
+            self.warm.add(key)
         elif self.enabled and key is not None:
             graph, slot = self.recorded.get(key) or self._record(key, function, argument)
             slot.copy_(argument, non_blocking=True)

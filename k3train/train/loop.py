@@ -1,57 +1,72 @@
 """The training loop."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 
 import torch
 
 from k3train.config.recipe import Recipe
 from k3train.errors import require
 from k3train.train.batches import MicroBatch
+from k3train.train.checkpoint import saved_steps, step_folder
 from k3train.train.display import Display
 from k3train.train.metrics import Metrics, Row
 from k3train.train.run import Run
 from k3train.train.setup import started
+from k3train.train.stopping import stop_requests
 from k3train.train.summary import summary
 
 
 def pretrain(recipe: Recipe) -> None:
-    with started(recipe) as run:
-        if not run.mesh.leads:
-            for _ in steps(run):
-                pass
-            return
-        with closing(Metrics(recipe, run.resumed_step)) as metrics, closing(Display(run.curriculum)) as display:
-            display.summary(summary(run))
-            for row in steps(run):
-                metrics.write(row)
-                display.step(row)
-        display.say(f"Done: {run.checkpoints.path(max(run.last_step, run.resumed_step))}")
+    with started(recipe) as run, stop_requests(recipe, run.mesh) as stop_asked, _reporting(run) as report:
+        for row in steps(run, stop_asked):
+            report(row)
 
 
-def steps(run: Run) -> Iterator[Row]:
+def steps(run: Run, stop_asked: Callable[[], bool]) -> Iterator[Row]:
     """Trains, and yields each step's figures before its checkpoint, so that no saved step goes unrecorded."""
-    recipe, skipped, clock = run.recipe, 0, time.perf_counter()
+    recipe, failures, clock = run.recipe, 0, time.perf_counter()
     for step, micros in _read_ahead(run):
         with _traced(run, step):
-            outcome = run.trainer.step(micros, run.lr(step))
-        skipped = 0 if outcome.finite else skipped + 1
+            outcome = run.trainer.step(micros, lr := run.lr(step))
+        failures = 0 if outcome.finite or lr is None else failures + 1
         now = time.perf_counter()
         row, clock = run.row(step, outcome, now - clock), now
-        evaluating = step % recipe.eval.every == 0 or step in run.stage_ends
-        saving = step % recipe.checkpoint.every == 0 or step in (*run.stage_ends, run.last_step)
-        yield row | run.evaluate(step) if evaluating else row
+        if step % recipe.eval.every == 0 or step in run.stage_ends:
+            row, clock = row | run.evaluate(step), time.perf_counter()
+        yield row
         require(
-            skipped <= recipe.optim.max_skips,
-            f"The gradient was not finite in steps {step - skipped + 1} to {step}, so they changed nothing. "
-            "Lower optim.lr, or look at those batches.",
+            failures <= recipe.optim.max_skips,
+            f"The gradient was not finite in steps {step - failures + 1} to {step}, so they changed nothing. "
+            f"Lower optim.lr, or pass over those batches with run.skip=[[{step - failures + 1},{step}]].",
         )
-        if saving:
+        run.saver.raise_if_failed()
+        stopping = stop_asked() or step == run.last_step
+        if stopping or step % recipe.checkpoint.every == 0 or step in (*run.stage_ends, *recipe.checkpoint.milestones):
             run.save(step)
-        if evaluating or saving:
-            clock = time.perf_counter()
+        if stopping:
+            break
+    run.saver.wait()
+
+
+@contextmanager
+def _reporting(run: Run) -> Iterator[Callable[[Row], object]]:
+    if not run.mesh.leads:
+        yield lambda row: None
+        return
+    with closing(Metrics(run.recipe, run.resumed_step)) as metrics, closing(Display(run.curriculum)) as display:
+        display.summary(summary(run))
+
+        def report(row: Row) -> None:
+            metrics.write(row)
+            display.step(row)
+
+        yield report
+    step = saved_steps(run.folder)[-1]
+    state = "Finished" if step == run.curriculum.steps else f"Stopped after step {step}, from which it will resume"
+    display.say(f"{state}: {step_folder(run.folder, step)}")
 
 
 def _read_ahead(run: Run) -> Iterator[tuple[int, list[MicroBatch]]]:

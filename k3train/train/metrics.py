@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+import time
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -16,10 +17,16 @@ Row = dict[str, float]
 
 class Metrics:
     def __init__(self, recipe: Recipe, resumed_step: int) -> None:
-        self.file = (Path(recipe.run.dir) / "metrics.jsonl").open("ab+", buffering=0)
-        self.file.seek(0)
+        path = Path(recipe.run.dir, "metrics.jsonl")
+        if not resumed_step and path.exists() and path.stat().st_size:
+            aside = path.rename(path.with_stem(f"metrics-{time.time_ns()}"))
+            print(
+                f"warning: there is no checkpoint, so the run starts anew. Its metrics so far are in {aside}.",
+                file=sys.stderr,
+            )
+        self.file = path.open("ab", buffering=0)
         # Steps after the checkpoint will be taken again, and a kill may have cut the last line short.
-        with Path(self.file.name).open("rb") as lines:
+        with path.open("rb") as lines:
             kept = (line for line in islice(lines, resumed_step) if line.endswith(b"\n"))
             self.file.truncate(sum(len(line) for line in kept if json.loads(line)["step"] <= resumed_step))
         self.rows: SimpleQueue[Row | None] = SimpleQueue()

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from omegaconf import OmegaConf
 
 from k3train.config.recipe import Recipe
 from k3train.data import Curriculum, Loader, TokenStore, held_out_batch, held_out_rows
@@ -14,10 +13,11 @@ from k3train.model.counts import count
 from k3train.optim.schedule import learning_rate
 from k3train.parallel.mesh import Mesh
 from k3train.train.batches import MicroBatch, stage_batches
-from k3train.train.checkpoint import Checkpoints
-from k3train.train.folder import identity, require_same_run
+from k3train.train.checkpoint import newest_whole
+from k3train.train.folder import identity, record_launch, require_same_run
 from k3train.train.metrics import Row
 from k3train.train.peak import peak_flops
+from k3train.train.saving import Saver
 from k3train.train.trainer import Outcome, Trainer
 
 
@@ -32,19 +32,22 @@ class Run:
         self.last_step = min(recipe.run.stop_step or self.curriculum.steps, self.curriculum.steps)
         self.counts = count(recipe.model)
         self.peak_flops, self.peak_source = peak_flops(mesh.device, dtype)
-        self.checkpoints = Checkpoints(self.folder, mesh)
-        self.resumed_step = mesh.world.collect(max(self.checkpoints.steps(), default=0))[0]
-        if self.resumed_step:
-            saved = self.checkpoints.manifest(self.resumed_step)["identity"]
-            require_same_run(saved, identity(recipe, store, self.resumed_step), self.folder)
+        self.resumed = newest_whole(self.folder, mesh.world)
+        self.resumed_step = self.resumed.step if self.resumed else 0
+        if self.resumed:
+            require_same_run(self.resumed, recipe, store)
         self.trainer = Trainer(recipe, mesh, dtype)
-        if self.resumed_step:
-            self.checkpoints.load(self.resumed_step, self.trainer.state())
+        if self.resumed:
+            self.resumed.load(self.trainer.state())
             self.trainer.engine.refresh_weights()
         if mesh.leads:
-            OmegaConf.save(asdict(recipe), self.folder / "config.yaml")
+            record_launch(recipe, self.resumed, mesh.world.size)
+        self.saver = Saver(self.folder, self.trainer.state(), mesh.background, self._kept)
 
-    def lr(self, step: int) -> float:
+    def lr(self, step: int) -> float | None:
+        """None for a step that `run.skip` leaves out."""
+        if any(first <= step <= last for first, last in self.recipe.run.skip):
+            return None
         return learning_rate(self.recipe.optim, self.curriculum.tokens_through(step) / self.curriculum.tokens)
 
     def batch(self, step: int) -> list[MicroBatch]:
@@ -61,7 +64,7 @@ class Run:
             "seq_len": self.curriculum.stages[index].length,
             "loss": outcome.loss,
             "grad_norm": outcome.grad_norm,
-            "lr": self.lr(step),
+            "lr": self.lr(step) or 0.0,
             "expert_load": outcome.expert_load,
             "peak_logit": outcome.peak_logit,
             "tokens_per_s": work.tokens / seconds,
@@ -79,6 +82,9 @@ class Run:
         return {"val_loss": loss / work.labels, "val_bpb": loss / math.log(2) / max(work.text_bytes, 1)}
 
     def save(self, step: int) -> None:
-        facts = {"identity": identity(self.recipe, self.store, step), "recipe": asdict(self.recipe)}
-        self.checkpoints.save(step, self.trainer.state(), facts)
-        self.checkpoints.prune(self.recipe.checkpoint.keep, self.stage_ends)
+        facts = {"identity": identity(self.recipe, self.store, step), "store": str(self.store.folder.absolute())}
+        self.saver.save(step, facts | {"recipe": asdict(self.recipe)})
+
+    def _kept(self, steps: list[int]) -> set[int]:
+        config = self.recipe.checkpoint
+        return {*steps[-config.keep :], *self.stage_ends, *config.milestones}

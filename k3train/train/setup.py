@@ -17,7 +17,7 @@ from k3train.model.counts import count
 from k3train.ops.dispatch import forced, path_for
 from k3train.ops.precision import wide_dtype
 from k3train.parallel.mesh import Mesh, arrange, pick_device, world_group, world_size
-from k3train.train.folder import claimed
+from k3train.train.folder import claimed, first_budget, require_agreement
 from k3train.train.run import Run
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
@@ -26,7 +26,9 @@ DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
 @contextmanager
 def started(recipe: Recipe) -> Iterator[Run]:
     with prepared(recipe) as (store, loader, mesh, dtype), claimed(Path(recipe.run.dir), mesh):
-        yield Run(recipe, store, loader, mesh, dtype)
+        run = Run(recipe, store, loader, mesh, dtype)
+        with run.saver.thread:  # whatever ends the run, a save under way is finished before the folder is given up
+            yield run
 
 
 @contextmanager
@@ -34,9 +36,10 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
     """Checks the recipe against this machine, finds its data and joins the other ranks."""
     recipe.parallel.check(world_size(), recipe.model.layers, recipe.model.experts)
     device = pick_device(recipe.run.device)
+    in_one_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) % recipe.parallel.ep == 0
     require(
-        device.type == "cuda" or recipe.parallel.transport == "collective",
-        f"parallel.transport={recipe.parallel.transport} needs GPUs: use collective.",
+        recipe.parallel.transport == "collective" or (device.type == "cuda" and in_one_node),
+        "parallel.transport=symmetric needs the expert ranks on the GPUs of one node: use collective.",
     )
     dtype = DTYPES.get(recipe.precision, torch.bfloat16 if device.type == "cuda" else torch.float32)
     fp8 = recipe.precision == "fp8"
@@ -50,7 +53,7 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
             recipe.model.check_kernel_limits()
         _require_room(recipe, device, dtype)
         curriculum = Curriculum(recipe.curriculum.stages)
-        store = TokenStore(prepare_store(recipe.data, curriculum.tokens))
+        store = TokenStore(prepare_store(recipe.data, first_budget(recipe)))
         require(
             store.vocab_size <= recipe.model.vocab,
             f"The data has {store.vocab_size} kinds of token, more than model.vocab={recipe.model.vocab}: raise it.",
@@ -59,6 +62,7 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
         if device.type == "cpu":
             _keep_freed_memory()
         with world_group(device, recipe.parallel.timeout) as world:
+            require_agreement(recipe, store, world)
             yield store, loader, arrange(world, recipe.parallel, device), dtype
 
 

@@ -1,6 +1,7 @@
 """The start-up summary: what is about to be trained, on what, and by which code."""
 
 import pkgutil
+from dataclasses import asdict
 
 import torch
 
@@ -9,6 +10,7 @@ from k3train.data import shortages, supply
 from k3train.model.stack import K3
 from k3train.ops.dispatch import path_for
 from k3train.train.display import short
+from k3train.train.folder import changes
 from k3train.train.parts import stage_spans
 from k3train.train.run import Run
 
@@ -35,7 +37,7 @@ def summary(run: Run) -> dict[str, str]:
         "data": f"{run.recipe.data.path or 'installed Python source'}: {short(store.train_tokens)} tokens, "
         f"{short(store.held_out_tokens)} more held out, in {store.folder}",
     }
-    supplies = supply(run.loader)
+    notes = shortages(supplies := supply(run.loader))
     if mesh.world.size > 1:
         layers = " ".join(str(len(span)) for span in stage_spans(run.recipe))
         facts["layout"] = f"pp {parallel.pp} (layers {layers}), ep {parallel.ep}, {mesh.matrices.shards.size} shards"
@@ -44,12 +46,18 @@ def summary(run: Run) -> dict[str, str]:
         split = f" on dp {mesh.stage.size // cp} x cp {cp}" * (mesh.stage.size > 1)
         lines = [f"{stage.steps:,} steps of {stage.rows:,} x {stage.length:,} tokens{split}"]
         lines += [
-            f"  {row.source}: {short(row.needed)} of {short(row.available)}, read {row.passes:.2g} times so far, "
+            f"  {row.source}: {short(row.needed)} of {short(row.available)}, read {row.passes:,.2f} times so far, "
             f"{row.long_share:.0%} in long documents"
             for row in supplies
             if row.stage == index + 1
         ]
         facts[f"stage {index + 1}"] = "\n".join(lines)
-    if notes := shortages(supplies):
+        if stage.rows < mesh.stage.size // cp:
+            notes.append(f"Stage {index + 1} has fewer rows than data ranks, so some idle: raise its parallel.cp.")
+    if notes:
         facts["note"] = "\n".join(notes)
-    return facts | {"folder": f"{run.folder}" + f", resuming after step {run.resumed_step}" * bool(run.resumed_step)}
+    facts["folder"] = str(run.folder)
+    if run.resumed:
+        changed = changes(run.resumed.manifest["recipe"], asdict(run.recipe))
+        facts["folder"] += "\n".join([f", resuming after step {run.resumed.step}", *changed])
+    return facts

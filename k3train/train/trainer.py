@@ -51,10 +51,10 @@ class Trainer:
         self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels and silent)
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
 
-    def step(self, micros: Sequence[MicroBatch], lr: float) -> Outcome:
-        """Every rank sees the same outcome. A non-finite one changes nothing."""
+    def step(self, micros: Sequence[MicroBatch], lr: float | None) -> Outcome:
+        """Every rank sees the same outcome. A non-finite one changes nothing, and nor does a step with no rate."""
         outcome = self.gradients(micros)
-        if outcome.finite:
+        if outcome.finite and lr is not None:
             self.update(outcome, lr)
         return outcome
 
@@ -78,7 +78,6 @@ class Trainer:
     @torch.no_grad()
     def score(self, micros: Sequence[MicroBatch]) -> tuple[float, Work]:
         """The summed loss over all ranks, leaving the training state as it was."""
-        self.graphs.free()
         self.loss.zero_()
         self._pass(micros)
         return self.mesh.world.sum_(self.loss).item(), total_work(micros, self.mesh)
@@ -98,8 +97,9 @@ class Trainer:
             shape = len(arguments[0][0]), self.recipe.model.hidden
             self.loss += sum(loss.double() for loss in self.pipeline.run(arguments, shape, self.dtype, device))
             return
+        if not (replayable := training and micros[0].context.group.size == 1):
+            self.graphs.free()
         for micro in micros:
-            replayable = training and micro.context.group.size == 1
             key = (micro.columns.shape, micro.row, micro.whole_rows, micro.activations) if replayable else None
             self.graphs.run(key, partial(self._micro_batch, micro), micro.columns)
 

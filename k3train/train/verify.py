@@ -106,8 +106,7 @@ class Pair:
         return differences
 
     def _part(self, whole: dict[str, Tensor], name: str) -> Tensor:
-        rows = self.layout.engine.bucket_of[name].rows[name]
-        return whole[name][rows.start : rows.stop]
+        return self.layout.engine.stored(name, whole[name])
 
     def _adopt(self, parts: dict[str, Tensor], whole: dict[str, Tensor]) -> None:
         for name, part in parts.items():

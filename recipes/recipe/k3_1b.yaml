@@ -1,5 +1,5 @@
 # @package _global_
-# For one H100 or one node: 1.47B parameters.
+# 1.47B parameters. One H100 holds the first stages; on a node of eight, add parallel.cp=[1,2,8,8].
 defaults:
   - /model: k3_1b
   - /curriculum: k3_1b

@@ -7,5 +7,5 @@ defaults:
 
 optim: {lr: 2e-4}
 run: {micro_batch: 8192, activations: recompute}
-parallel: {shard: 0}
+parallel: {pp: 8, ep: 64, shard: 0, cp: [1, 4, 16, 64]}  # for a multiple of 512 GPUs; it has never run
 checkpoint: {every: 250}

@@ -30,6 +30,12 @@ def test_a_pack_gives_the_gradients_of_its_documents_alone(trainer, lengths, pad
     assert_close(grads, trainer.engine.grads, 1e-9)
 
 
+@pytest.mark.parametrize(("second_row", "promised"), [((8,), 8), ((3, 5), 0), ((7,), 0), ((), 0)])
+def test_attention_is_promised_whole_rows_only_when_they_are(second_row, promised):
+    (micro,) = packed([draw_documents(8), draw_documents(*second_row)], 8)
+    assert micro.arguments(micro.columns)[2].key_ranges.row == promised
+
+
 def test_a_batch_of_padding_alone_gives_zeros(trainer):
     outcome = trainer.gradients(packed([[]], 7))
     assert (outcome.loss, outcome.grad_norm, outcome.work.tokens) == (0, 0, 0)

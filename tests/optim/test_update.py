@@ -56,6 +56,13 @@ def test_steps_follow_the_formulas_on_the_accumulated_gradient_of_whole_blocks(n
         assert_close(trainer.engine.masters, weights, 1e-9)
 
 
+def test_the_model_computes_with_the_updated_masters():
+    trainer = tiny_trainer("model.layers=2", "optim.clip_logit=1", dtype=torch.bfloat16)
+    trainer.step(packed(ROWS, 32), 0.1)
+    for name, parameter in trainer.parts[0].named_parameters():
+        assert torch.equal(parameter, trainer.engine.masters[name].to(parameter.dtype)), name
+
+
 def test_each_parameter_is_in_one_listed_group():
     trainer = tiny_trainer()
     listed = [name for bucket in trainer.engine.buckets for name in bucket.shapes]
@@ -112,7 +119,7 @@ def test_qk_clip_shrinks_the_logits_of_heads_over_the_threshold_alone(monkeypatc
 
 
 def test_schedules():
-    cosine, wsd = OptimConfig(lr=2), OptimConfig(lr=2, schedule="wsd")
-    assert [learning_rate(cosine, p) for p in (0.005, 0.01, 0.505, 1)] == pytest.approx([1, 2, 1.1, 0.2])
-    assert [learning_rate(wsd, p) for p in (0.005, 0.5, 0.8, 0.9, 1)] == pytest.approx([1, 2, 2, 1.1, 0.2])
-    assert learning_rate(OptimConfig(lr=2, schedule="wsd", warmup=0, cooldown=0), 1) == 2
+    cosine, wsd = OptimConfig(lr=0.2), OptimConfig(lr=0.2, schedule="wsd")
+    assert [learning_rate(cosine, p) for p in (0.005, 0.01, 0.505, 1)] == pytest.approx([0.1, 0.2, 0.11, 0.02])
+    assert [learning_rate(wsd, p) for p in (0.005, 0.5, 0.8, 0.9, 1)] == pytest.approx([0.1, 0.2, 0.2, 0.11, 0.02])
+    assert learning_rate(OptimConfig(lr=0.2, schedule="wsd", warmup=0, cooldown=0), 1) == 0.2

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.pipelining import PipelineStage
+from torch.utils.checkpoint import checkpoint
 
 from k3train.errors import UserError
 from k3train.model import head_groups
@@ -39,9 +40,8 @@ def micros_for(trainer, rows, length):
 
 def assert_parts_equal(trainer, parts, whole, limit):
     for name, part in parts.items():
-        rows = trainer.engine.bucket_of[name].rows[name]
         torch.testing.assert_close(
-            part, whole[name][rows.start : rows.stop], rtol=0, atol=limit * whole[name].abs().max()
+            part, trainer.engine.stored(name, whole[name]), rtol=0, atol=limit * whole[name].abs().max()
         )
 
 
@@ -161,6 +161,14 @@ def test_head_groups_do_not_keep_their_keys_and_values(monkeypatch):
         assert keys[-1].expired() == (groups > 1)
         grads += torch.autograd.grad(mixed.sum(), latent)
     torch.testing.assert_close(*grads)
+
+    def layer(x):
+        keys.append(torch.multiprocessing.reductions.StorageWeakRef((x := x + 0).untyped_storage()))
+        return head_groups.latent_attention(x, x, x, ups, 3, 2, ranges)[0]
+
+    mixed = checkpoint(layer, latent, use_reentrant=False)
+    assert all(key.expired() for key in keys[-3:])  # the latent too, under recomputation
+    torch.testing.assert_close(*torch.autograd.grad(mixed.sum(), latent), grads[0])
 
 
 @given(st.lists(st.floats(1, 100), min_size=1, max_size=30), st.data())

@@ -45,6 +45,7 @@ from k3train.train import loop, run
 
 def lr(self, step, lr=run.Run.lr):
     if (step, os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == (4, "1", "0"):
+        self.saver.wait()
         os._exit(9)
     return lr(self, step)
 

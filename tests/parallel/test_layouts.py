@@ -57,7 +57,9 @@ def test_the_layout_equals_one_process(corpus, ranks, settings, precision):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("ranks", "settings"), [*(layout(**{axis: 2}) for axis in AXES), EVERYTHING[0]])
+@pytest.mark.parametrize(
+    ("ranks", "settings"), [EVERYTHING[0], *(layout(**{axis: 2}) for axis in AXES), layout(ep=2, transport="symmetric")]
+)
 def test_the_kernels_over_nccl(ranks, settings):
     stages = "curriculum.stages=[{length:1024,batch:8192,tokens:24576}]"
     differences = on_ranks(ranks, verify, tiny("model=k3_small", "run.device=cuda", stages, *settings))[0]

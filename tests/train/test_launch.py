@@ -38,7 +38,12 @@ def python(*arguments, cwd):
         ("precision=fp16", "precision=fp16 is not known"),
         ("data.path=no such, (päth)", r"no such, \(päth\) does not exist"),
         ("data.path=empty", "empty"),
-        ("recipe=k3_2p8t", "GiB"),
+        ("model=k3_2p8t", "GiB"),
+        ("recipe=k3_2p8t", "does not divide the 1 ranks"),
+        ("--lr=3", "no dashes"),
+        ("run.profile=2", "in brackets"),
+        ("run.profile=[2,,]", "cannot be read"),
+        ("curriculum.stages.0.tokens=1e6", "1_000_000"),
         ("verbose", "write each as name=value"),
     ],
 )
@@ -48,6 +53,11 @@ def test_a_mistake_is_named_and_leaves_no_folder(corpus, tmp_path, monkeypatch, 
     with pytest.raises(UserError, match=message):
         pretrain(load_recipe(["recipe=k3_tiny", f"data.path={corpus}", setting]))
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("path", ["[x]/a", "a\\", "it's, (a) ü=1", "007"])
+def test_any_path_is_taken_as_typed(path):
+    assert load_recipe(["recipe=k3_tiny", f"run.dir={path}"]).run.dir == path
 
 
 def test_a_shape_that_the_kernels_do_not_take_is_named():

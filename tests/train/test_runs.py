@@ -4,6 +4,7 @@ import fcntl
 import gzip
 import json
 import math
+import os
 import sys
 from types import SimpleNamespace
 
@@ -12,7 +13,11 @@ import torch
 from safetensors.torch import load_file
 
 from k3train.errors import UserError
+from k3train.train.batches import Work
 from k3train.train.loop import pretrain
+from k3train.train.setup import started
+from k3train.train.trainer import Outcome, Trainer
+from tests.ops.compare import needs_gpu
 from tests.ranks import on_ranks
 from tests.support import logged, tiny
 
@@ -53,6 +58,69 @@ def test_resuming_is_bit_identical(finished, recipe, tmp_path):
     assert all(torch.equal(x, expected[name]) for name, x in saved(tmp_path).items())
 
 
+def test_resuming_restores_the_rounded_weights(recipe, tmp_path):
+    settings = ("precision=bf16", "model.layers=2")
+    pretrain(recipe(*settings, "run.stop_step=3", f"run.dir={tmp_path}/whole"))
+    for stop in (2, 3):
+        pretrain(recipe(*settings, f"run.stop_step={stop}"))
+    assert logged(tmp_path, *RESULTS) == logged(tmp_path / "whole", *RESULTS)
+
+
+def test_steps_take_the_scheduled_rate(recipe, tmp_path, monkeypatch):
+    rates, update = [], Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda self, outcome, lr: rates.append(lr) or update(self, outcome, lr))
+    pretrain(recipe("run.stop_step=3", "model.layers=1"))
+    assert rates == [row["lr"] for row in logged(tmp_path)] == pytest.approx([0.005, 0.01, 0.009932], rel=1e-4)
+
+
+def test_throughput_and_mfu_count_useful_work_alone(recipe):
+    with started(recipe()) as run:
+        row = run.row(1, Outcome(0, 0, 0, 0, Work(tokens=100, labels=90, pairs=700, text_bytes=90)), seconds=2)
+    assert row["tokens_per_s"] == 50
+    assert row["mfu"] == (100 * run.counts.token_flops + 700 * run.counts.pair_flops) / 2 / run.peak_flops
+
+
+@needs_gpu
+def test_cuda_graphs_change_nothing(recipe, tmp_path):
+    """Across evaluations and changes of stage. Some sums on a GPU have no fixed order, hence the tolerance."""
+    for graphs in (True, False):
+        pretrain(
+            recipe(
+                "run.device=cuda",
+                "model=k3_small",
+                "optim.lr=1e-3",
+                f"run.graphs={graphs}",
+                f"run.dir={tmp_path}/{graphs}",
+            )
+        )
+    names = ("step", "loss", "val_loss")
+    assert logged(tmp_path / "True", *names) == [pytest.approx(r, rel=2e-3) for r in logged(tmp_path / "False", *names)]
+
+
+def test_a_run_that_starts_anew_keeps_the_old_metrics(recipe, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("old")
+    pretrain(recipe("run.stop_step=1", "model.layers=1"))
+    assert [path.read_text() for path in tmp_path.glob("metrics-*.jsonl")] == ["old"] and len(logged(tmp_path)) == 1
+
+
+def refusal_when_ranks_differ(recipe, setting, folder):
+    if os.environ["RANK"] == "1" and setting == "seed":
+        recipe.run.seed = 1
+    os.chdir(folder / (os.environ["RANK"] if setting == "folder" else "0"))
+    with pytest.raises(UserError) as refusal:
+        pretrain(recipe)
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(("setting", "message"), [("seed", "run.seed was 0 and is now 1"), ("folder", "shared file")])
+def test_ranks_must_share_their_settings_and_their_folder(recipe, tmp_path, setting, message):
+    for rank in "01":
+        (tmp_path / rank / "run").mkdir(parents=True)
+    assert all(
+        message in said for said in on_ranks(2, refusal_when_ranks_differ, recipe("run.dir=run"), setting, tmp_path)
+    )
+
+
 def test_steps_after_the_checkpoint_are_logged_once(finished, recipe, tmp_path):
     pretrain(recipe("run.stop_step=4", "checkpoint.every=2"))
     (tmp_path / "checkpoints/step-4").rename(tmp_path / "checkpoints/partial")  # as a kill during the save leaves it
@@ -83,7 +151,7 @@ def test_ranks_share_one_folder_and_one_result(recipe, tmp_path):
     [
         ("model.experts=6", "model.experts was 8 and is now 6"),
         ("run.seed=1", "run.seed was 0 and is now 1"),
-        ("data.held_out_tokens=0", "fingerprint was"),
+        ("data.held_out_tokens=0", "fingerprint .* was"),
         ("curriculum.stages.0.batch=128", "curriculum.stages.0.batch was 256 and is now 128"),
     ],
 )
@@ -93,14 +161,6 @@ def test_another_run_does_not_resume_this_one(recipe, tmp_path, setting, message
     with pytest.raises(UserError, match=message):
         pretrain(recipe(setting))
     assert (tmp_path / "config.yaml").read_text() == config and len(logged(tmp_path)) == 1
-
-
-def test_a_truncated_checkpoint_is_named(recipe, tmp_path):
-    pretrain(recipe("run.stop_step=1"))
-    (file,) = tmp_path.glob("checkpoints/*/*.safetensors")
-    file.write_bytes(file.read_bytes()[:-1])
-    with pytest.raises(UserError, match=file.name):
-        pretrain(recipe())
 
 
 def test_two_jobs_cannot_share_a_folder(recipe, tmp_path):

@@ -1,0 +1,108 @@
+"""Saves checkpoints while training goes on: the state is copied to the host, and a thread writes it."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import DTensor
+
+from k3train.errors import UserError
+from k3train.parallel.group import Group
+from k3train.train.checkpoint import MANIFEST, VERSION, checksum, manifest_checksum, saved_steps, step_folder
+
+
+class Saver:
+    def __init__(
+        self, run_folder: Path, state: dict[str, Tensor], group: Group, kept: Callable[[list[int]], set[int]]
+    ) -> None:
+        """`group` must serve nothing else. `kept` picks, from the saved steps, those that stay on disk."""
+        self.run_folder, self.state, self.group, self.kept = run_folder, state, group, kept
+        self.parts = {name: x.to_local() if isinstance(x, DTensor) else x for name, x in state.items()}
+        self.copies: dict[str, Tensor] = {}
+        self.thread = ThreadPoolExecutor(1)
+        self.pending: Future[None] = self.thread.submit(self._reserve)
+
+    def _reserve(self) -> None:
+        """Pinning memory takes seconds, so it is done while the first step compiles."""
+        self.copies = {name: torch.empty_like(x, device="cpu", pin_memory=x.is_cuda) for name, x in self.parts.items()}
+
+    def save(self, step: int, facts: dict[str, Any]) -> None:
+        """Waits only for the save before, and for the copy."""
+        self.wait()
+        for name, part in self.parts.items():
+            self.copies[name].copy_(part)
+        self.pending = self.thread.submit(self._write, step, facts)
+
+    def wait(self) -> None:
+        self.pending.result()
+
+    def raise_if_failed(self) -> None:
+        if self.pending.done():
+            self.wait()
+
+    def _write(self, step: int, facts: dict[str, Any]) -> None:
+        folder = step_folder(self.run_folder, step)
+        writer = ShardWriter(folder, self.copies, {"version": VERSION, "step": step, **facts})
+        try:
+            dcp.save(self.state, storage_writer=writer, process_group=self.group.handle)
+        except dcp.CheckpointException as error:  # it is not an Exception, and all ranks get it
+            shutil.rmtree(writer.partial, ignore_errors=True)
+            cause = next(iter(error.failures.values()))[0]
+            raise UserError(f"{folder} could not be saved: {cause}. Earlier checkpoints are whole.") from None
+        if self.group.rank == 0:
+            steps = saved_steps(self.run_folder)
+            for old in set(steps) - self.kept(steps):
+                shutil.rmtree(step_folder(self.run_folder, old).rename(writer.partial))  # a kill leaves no half of it
+
+
+class ShardWriter(dcp.FileSystemWriter):
+    """Writes what torch's `HuggingFaceStorageReader` reads. torch's own writer builds each file in memory and holds the
+    interpreter's lock meanwhile, which stalls training. The folder gets its name by one rename, once it is all on disk.
+    """
+
+    def __init__(self, folder: Path, copies: dict[str, Tensor], manifest: dict[str, Any]) -> None:
+        self.folder, self.partial, self.copies, self.manifest = folder, folder.with_name("partial"), copies, manifest
+        super().__init__(self.partial)
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        shutil.rmtree(self.partial, ignore_errors=True)
+        self.partial.mkdir(parents=True)
+        return [replace(plan, storage_data=f"rank-{rank:05}.safetensors") for rank, plan in enumerate(plans)]
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        items = [item.index for item in plan.items if self.copies[item.index.fqn].numel()]
+        offsets = {index.fqn: {"saved_offsets": index.offset} for index in items}
+        file = self.partial / plan.storage_data
+        if items:
+            save_file({name: self.copies[name] for name in offsets}, file, {"DCP_SHARDING_INFO": json.dumps(offsets)})
+            file.chmod(self.partial.stat().st_mode & 0o666)  # safetensors leaves it private
+            _sync(file)
+        done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        done.set_result([WriteResult(index, file.stat().st_size, (file.name, checksum(file))) for index in items[:1]])
+        return done
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        manifest = self.manifest | {"files": dict(result.storage_data for rank in results for result in rank)}
+        (self.partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}, indent=1))
+        _sync(self.partial / MANIFEST, self.partial)
+        _sync(self.partial.rename(self.folder).parent)
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)

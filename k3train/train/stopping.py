@@ -1,0 +1,49 @@
+"""The ways to ask a run to save and exit, and a watch for ranks that hang."""
+
+import faulthandler
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from k3train.config.recipe import Recipe
+from k3train.parallel.mesh import Mesh
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_FILE = "STOP"
+
+
+@contextmanager
+def stop_requests(recipe: Recipe, mesh: Mesh) -> Iterator[Callable[[], bool]]:
+    """Yields a question for all ranks to ask after each step. They get the same answer."""
+    deadline = time.monotonic() + 60 * (recipe.run.minutes or float("inf"))
+    file, signalled = Path(recipe.run.dir, STOP_FILE), []
+
+    def note(number: int, _: object) -> None:
+        signalled.append(number)
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)  # a second Ctrl-C ends the run at once
+
+    def watch() -> None:
+        """Shortly before its peers time out, each rank that is stuck, or waits for one, prints where."""
+        if mesh.world.size > 1:
+            faulthandler.dump_traceback_later(0.9 * recipe.parallel.timeout, file=2)
+
+    def asked() -> bool:
+        watch()
+        here = bool(signalled) or time.monotonic() > deadline or (mesh.leads and file.exists())
+        return bool(mesh.world.max_(torch.tensor(int(here), device=mesh.device))) if mesh.world.size > 1 else here
+
+    before = [signal.signal(number, note) for number in SIGNALS]
+    watch()
+    try:
+        yield asked
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+        for number, handler in zip(SIGNALS, before, strict=True):
+            signal.signal(number, handler)
+    if mesh.leads:
+        file.unlink(missing_ok=True)
