@@ -44,13 +44,16 @@ class Step:
     peer: str | None = None  # another case whose peer this one shares
 
     def warm(self, side: str) -> None:
-        """Compile on two layers, which leaves the card's memory to others."""
+        """Compile on a few layers, which leaves the card's memory to others."""
         if side == "ours":
             self.train(1, "model.layers=2")
-        else:
-            model, micro_batch = peer_micro_batch(replace(peer().SHAPES[self.recipe], mixers="KM"))
-            micro_batch()
-            peer().optimizer_step(model)()
+            return
+        shape = peer().SHAPES[self.recipe]
+        peer_micro_batch(replace(shape, mixers="KMKK", block=1))[1]()  # as many AttnRes sources as the whole has
+        model, _ = peer_micro_batch(shape)
+        for parameter in model.parameters():
+            parameter.grad = torch.randn_like(parameter)
+        peer().optimizer_step(model)()
 
     def measure(self, side: str, list_kernels: bool) -> Figures:
         if side == "ours":
@@ -72,7 +75,9 @@ class Step:
             arguments += [f"data.path={text}", f"data.cache={folder}"] if self.whole_rows else []
             with started(load_recipe(arguments)) as run:
                 run.saver.wait()
-                rows = list(islice(steps(run, lambda: False), count))[count // 2 :]
+                loop = steps(run, lambda: False)
+                rows = list(islice(loop, count))[count // 2 :]
+                after_saving = list(islice(loop, 4 * (count in run.recipe.checkpoint.milestones)))
                 trainer, micros = run.trainer, run.batch(count)
                 if list_kernels:
                     print_kernels(f"{self.recipe}, one micro-batch", lambda: trainer.gradients(micros[:1]))
@@ -83,7 +88,10 @@ class Step:
                 memory = activation_gib(lambda: trainer.gradients(micros[:1]))
         rate, mfu = (statistics.median(row[name] for row in rows) for name in ("tokens_per_s", "mfu"))
         batch = run.curriculum.stages[0].batch
-        return {"ms": 1e3 * batch / rate, "activation GiB": memory, "thousand tokens/s": rate / 1e3, "MFU": mfu}
+        figures = {"ms": 1e3 * batch / rate, "activation GiB": memory, "thousand tokens/s": rate / 1e3, "MFU": mfu}
+        if after_saving:
+            figures["s lost to a save"] = sum(batch / row["tokens_per_s"] - batch / rate for row in after_saving)
+        return figures
 
 
 @dataclass
@@ -122,10 +130,12 @@ class Slice:
 
 
 STEPS = {
-    "step k3_1b": Step("k3_1b", 16, steps=8),
-    "step k3_1b, packed documents": Step("k3_1b", 10, steps=8, whole_rows=False, peer="step k3_1b"),
+    "step k3_1b": Step("k3_1b", 26, steps=6),
+    "step k3_1b, packed documents": Step(
+        "k3_1b", 10, steps=6, settings=["checkpoint.milestones=[6]"], whole_rows=False, peer="step k3_1b"
+    ),
     "step k3_proxy": Step("k3_proxy", 3, steps=100),
     "step k3_slice": Slice(),
-    "step k3_1b, fp8": Step("k3_1b", 10, steps=8, settings=["precision=fp8"], peer="step k3_1b"),
+    "step k3_1b, fp8": Step("k3_1b", 10, steps=6, settings=["precision=fp8"], peer="step k3_1b"),
     "step k3_slice, fp8": Slice("fp8", peer="step k3_slice"),
 }

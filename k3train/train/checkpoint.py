@@ -44,7 +44,7 @@ def saved_steps(run_folder: Path) -> list[int]:
 
 def checksum(file: Path) -> str:
     with file.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
 
 
 def open_checkpoint(run_folder: Path, step: int | None = None) -> Checkpoint:
