@@ -103,6 +103,7 @@ class _Files:
             tensor = self.tensor(name)
         else:
             tensor = mxfp4.decode(self.tensor(f"{name}_packed"), self.tensor(f"{name}_scale"))
+        require(tensor.itemsize > 1, f"{name} is in {tensor.dtype}; MXFP4 is the only quantisation that can be read.")
         if name.endswith("A_log"):
             tensor = tensor[: shape[0]]  # the release pads it with zeros
         require(tensor.shape == shape, f"{name} has shape {list(tensor.shape)}, but {CONFIG} calls for {list(shape)}.")

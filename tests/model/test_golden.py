@@ -83,6 +83,15 @@ def test_packed_experts_are_decoded(tmp_path):
     assert torch.equal(up, torch.tensor([6 / 128, -1 / 128]).repeat(16, 16))
 
 
+def test_another_quantisation_is_refused(tmp_path):
+    shutil.copy(GOLDEN / "config.json", tmp_path)
+    tensors = load_file(GOLDEN / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"lm_head\.weight is in torch\.float8"):
+        k3train.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("group", ["random", "edge", "all_bytes"])
 def test_mxfp4_decoding(group):
     vectors = load_file(GOLDEN / "mxfp4.safetensors")

@@ -1,0 +1,39 @@
+"""`run.init_from`: start from the weights of a folder in the released format, or of another run."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from k3train.config.model import ModelConfig
+from k3train.errors import require
+from k3train.model.pretrained import released_config, released_weights
+from k3train.model.released import CONFIG
+from k3train.train.checkpoint import open_checkpoint
+from k3train.train.saved_weights import saved_config, saved_weights
+from k3train.train.trainer import Trainer
+
+
+def check_initial(folder: Path, config: ModelConfig) -> None:
+    """Refuse a folder that does not hold this model."""
+    require(folder.is_dir(), f"run.init_from={folder} is not a folder: name a run, or a model in the released format.")
+    found = released_config(folder) if _is_released(folder) else saved_config(open_checkpoint(folder))
+    settings = {name: value for name, value in asdict(found).items() if value != getattr(config, name)}
+    settings.pop("init_std", None)
+    if found.mixers == replace(config, layers=found.layers).mixers:  # two patterns may spell the same layers
+        settings.pop("pattern", None)
+    needed = " ".join(f"model.{name}={value}" for name, value in settings.items())
+    require(not needed, f"run.init_from={folder} holds another model than the recipe's. To train it, add: {needed}")
+
+
+def load_initial(folder: Path, trainer: Trainer) -> None:
+    """Fill this rank's weights and router biases. The optimiser's state stays as it is."""
+    stored = released_weights(folder) if _is_released(folder) else saved_weights(open_checkpoint(folder))
+    engine = trainer.engine
+    for name, master in engine.masters.items():
+        stored.fill(master, name, engine.bucket_of[name].rows[name].start * master.shape[1:].numel())
+    for name, moe in trainer.moes.items():
+        stored.fill(moe.bias, f"{name}.bias")
+    engine.refresh_weights()
+
+
+def _is_released(folder: Path) -> bool:
+    return (folder / CONFIG).exists()
