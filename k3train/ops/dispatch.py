@@ -47,7 +47,8 @@ def with_kernel(reference: Callable[P, R], dtype: torch.dtype | None = None) -> 
 
     @wraps(reference)
     def op(*args: P.args, **kwargs: P.kwargs) -> R:
-        x: Any = args[0][0] if isinstance(args[0], Sequence) else args[0]
+        given: Any = args[0] if args else kwargs[reference.__code__.co_varnames[0]]
+        x = given[0] if isinstance(given, Sequence) else given
         return (reference if path_for(x.device, dtype or x.dtype) == "reference" else kernel())(*args, **kwargs)
 
     return op

@@ -47,16 +47,21 @@ def checksum(file: Path) -> str:
         return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()
 
 
-def open_checkpoint(run_folder: Path, step: int | None = None) -> Checkpoint:
-    """That step of a run, or else its newest. A checkpoint's own folder will do for the run's."""
+def open_checkpoint(run_folder: Path, step: int | None = None, readers: Group | None = ALONE) -> Checkpoint:
+    """That step of a run, or else its newest. A checkpoint's own folder will do for the run's.
+
+    `readers` share the checking of its files. With None, only the manifest is checked.
+    """
     path, steps = run_folder, saved_steps(run_folder)
     if not (path / MANIFEST).exists():
         require(steps, f"{run_folder} has no checkpoint: name a run folder, or a step-N folder inside one.")
         require(step in (None, *steps), f"{run_folder} has no checkpoint of step {step}: use one of {steps}.")
         path = step_folder(run_folder, step or steps[-1])
-    damage = _damage(path, ALONE)
+    damage = _damage(path, readers)
     require(not damage, f"{damage}: restore it, or use another step.")
-    return _read(path)
+    checkpoint = _read(path)
+    require(step in (None, checkpoint.step), f"{path} holds step {checkpoint.step}, not {step}: name its run instead.")
+    return checkpoint
 
 
 def newest_whole(run_folder: Path, world: Group) -> Checkpoint | None:
@@ -80,7 +85,7 @@ def _read(path: Path) -> Checkpoint:
     return Checkpoint(path, manifest["step"], manifest)
 
 
-def _damage(path: Path, ranks: Group) -> str | None:
+def _damage(path: Path, ranks: Group | None) -> str | None:
     """What is wrong with this checkpoint. The ranks share the reading."""
     try:
         manifest = _read(path).manifest
@@ -92,6 +97,8 @@ def _damage(path: Path, ranks: Group) -> str | None:
         return f"{path / MANIFEST} is altered"
     if odd := files.keys() ^ {file.name for file in path.glob("*.safetensors")}:
         return f"{path / min(odd)} {'is missing' if min(odd) in files else 'does not belong there'}"
+    if ranks is None:
+        return None
     altered = [name for name in sorted(files)[ranks.rank :: ranks.size] if checksum(path / name) != files[name]]
     return next((f"{path / names[0]} is truncated or altered" for names in ranks.collect(altered) if names), None)
 

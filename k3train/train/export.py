@@ -22,7 +22,7 @@ from k3train.model.released import CONFIG, INDEX, Released, layout, write_config
 from k3train.model.stored import Stored
 from k3train.train.checkpoint import Checkpoint, open_checkpoint
 from k3train.train.saved_weights import saved_weights
-from k3train.train.saving import _sync
+from k3train.train.saving import flush_to_disk
 
 DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
 
@@ -152,7 +152,7 @@ def _drafted(output: Path) -> Iterator[Path]:
         with TemporaryDirectory(prefix=f"{output.name}.partial-", dir=output.parent) as private:
             (draft := Path(private, output.name)).mkdir()  # with the usual permissions, unlike its parent
             yield draft
-            _sync(*draft.iterdir(), draft)
-            _sync(draft.rename(output).parent)
+            flush_to_disk(*draft.iterdir(), draft)
+            flush_to_disk(draft.rename(output).parent)
     except OSError as error:
         raise UserError(f"{output} could not be written ({error}): make room, or set another output=.") from None

@@ -15,7 +15,7 @@ from k3train.train.trainer import Trainer
 def check_initial(folder: Path, config: ModelConfig) -> None:
     """Refuse a folder that does not hold this model."""
     require(folder.is_dir(), f"run.init_from={folder} is not a folder: name a run, or a model in the released format.")
-    found = released_config(folder) if _is_released(folder) else saved_config(open_checkpoint(folder))
+    found = released_config(folder) if _is_released(folder) else saved_config(open_checkpoint(folder, readers=None))
     settings = {name: value for name, value in asdict(found).items() if value != getattr(config, name)}
     settings.pop("init_std", None)
     if found.mixers == replace(config, layers=found.layers).mixers:  # two patterns may spell the same layers
@@ -26,7 +26,8 @@ def check_initial(folder: Path, config: ModelConfig) -> None:
 
 def load_initial(folder: Path, trainer: Trainer) -> None:
     """Fill this rank's weights and router biases. The optimiser's state stays as it is."""
-    stored = released_weights(folder) if _is_released(folder) else saved_weights(open_checkpoint(folder))
+    world = trainer.mesh.world
+    stored = released_weights(folder) if _is_released(folder) else saved_weights(open_checkpoint(folder, readers=world))
     engine = trainer.engine
     for name, master in engine.masters.items():
         stored.fill(master, name, engine.bucket_of[name].rows[name].start * master.shape[1:].numel())

@@ -15,6 +15,7 @@ from k3train.parallel.mesh import Mesh
 from k3train.train.batches import MicroBatch, stage_batches
 from k3train.train.checkpoint import newest_whole
 from k3train.train.folder import identity, record_launch, require_same_run
+from k3train.train.init_from import load_initial
 from k3train.train.metrics import Row
 from k3train.train.peak import peak_flops
 from k3train.train.saving import Saver
@@ -40,6 +41,8 @@ class Run:
         if self.resumed:
             self.resumed.load(self.trainer.state())
             self.trainer.engine.refresh_weights()
+        elif recipe.run.init_from:
+            load_initial(Path(recipe.run.init_from).expanduser(), self.trainer)
         if mesh.leads:
             record_launch(recipe, self.resumed, mesh.world.size)
         self.saver = Saver(self.folder, self.trainer.state(), mesh.background, self._kept)

@@ -89,7 +89,7 @@ class ShardWriter(dcp.FileSystemWriter):
         if items:
             save_file({name: self.copies[name] for name in offsets}, file, {"DCP_SHARDING_INFO": json.dumps(offsets)})
             file.chmod(self.partial.stat().st_mode & 0o666)  # safetensors leaves it private
-            _sync(file)
+            flush_to_disk(file)
         done: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
         done.set_result([WriteResult(index, file.stat().st_size, (file.name, checksum(file))) for index in items[:1]])
         return done
@@ -97,11 +97,11 @@ class ShardWriter(dcp.FileSystemWriter):
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         manifest = self.manifest | {"files": dict(result.storage_data for rank in results for result in rank)}
         (self.partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}, indent=1))
-        _sync(self.partial / MANIFEST, self.partial)
-        _sync(self.partial.rename(self.folder).parent)
+        flush_to_disk(self.partial / MANIFEST, self.partial)
+        flush_to_disk(self.partial.rename(self.folder).parent)
 
 
-def _sync(*paths: Path) -> None:
+def flush_to_disk(*paths: Path) -> None:
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)

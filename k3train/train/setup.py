@@ -17,7 +17,9 @@ from k3train.model.counts import count
 from k3train.ops.dispatch import forced, path_for
 from k3train.ops.precision import wide_dtype
 from k3train.parallel.mesh import Mesh, arrange, pick_device, world_group, world_size
+from k3train.train.checkpoint import saved_steps
 from k3train.train.folder import claimed, first_budget, require_agreement
+from k3train.train.init_from import check_initial
 from k3train.train.run import Run
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
@@ -25,6 +27,8 @@ DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
 
 @contextmanager
 def started(recipe: Recipe) -> Iterator[Run]:
+    if recipe.run.init_from and not saved_steps(Path(recipe.run.dir)):
+        check_initial(Path(recipe.run.init_from).expanduser(), recipe.model)
     with prepared(recipe) as (store, loader, mesh, dtype), claimed(Path(recipe.run.dir), mesh):
         run = Run(recipe, store, loader, mesh, dtype)
         with run.saver.thread:  # whatever ends the run, a save under way is finished before the folder is given up

@@ -40,6 +40,7 @@ def python(*arguments, cwd):
         ("data.path=empty", "empty"),
         ("model=k3_2p8t", "GiB"),
         ("recipe=k3_2p8t", "does not divide the 1 ranks"),
+        ("run.init_from=nowhere", "run.init_from=nowhere is not a folder"),
         ("--lr=3", "no dashes"),
         ("run.profile=2", "in brackets"),
         ("run.profile=[2,,]", "cannot be read"),
