@@ -35,7 +35,7 @@ def deduplicate(catalog: Catalog, vocabulary: Vocabulary, threshold: float, work
         dropped: dict[int, int] = {}
         for chunk, verified in zip(chunks, workers.run(title, _verify, tasks), strict=True):
             for later, earlier in zip(*chunk[verified].T.tolist(), strict=True):
-                if earlier not in dropped:
+                if earlier not in dropped and later >= catalog.given:
                     dropped.setdefault(later, earlier)
         catalog.drop(np.fromiter(dropped, np.int64), np.fromiter(dropped.values(), np.int64), reason)
 

@@ -1,7 +1,7 @@
 """Chooses the held-out text, and keeps it out of training.
 
-Deduplication has removed its copies. What is left to find is held-out text inside a larger document, such as a file
-in its repository or a chapter in its book, so every training token is scanned for windows of held-out tokens.
+Deduplication has removed its copies. What is left to find is held-out text inside other documents, such as a file in
+its repository or a book in its chapters, so every training token is scanned for windows of held-out tokens.
 """
 
 from pathlib import Path
@@ -22,18 +22,24 @@ FEWEST_WINDOWS = 3
 
 
 def hold_out(catalog: Catalog, most: int, work: Path, workers: Workers) -> None:
-    """Fills in `catalog.held`. If half of a held-out text is inside a training document, one of the two gives way."""
+    """Fills in `catalog.held`. Where the splits share text, the user's held-out set stays, and our choice gives way."""
     kept = np.flatnonzero(catalog.reason == KEPT)
     if catalog.given:
         given = kept[kept < catalog.given]
         catalog.held[given] = catalog.size[given]
     else:
         catalog.held[kept] = choose_held_out(catalog.size[kept], catalog.source[kept], catalog.digest[kept], most)
-    inside, holders = _find_leaks(catalog, work, workers)
+    hashes, documents = _held_out_windows(catalog)
+    seen, sharing = _find_in_training(catalog, hashes, documents, work, workers)
+    copied = _exact_copies(catalog)
     if catalog.given:
-        catalog.drop(holders, inside, "contains_held_out")
+        originals, holders = np.concatenate([sharing, copied], axis=1)
+        catalog.drop(holders, originals, "contains_held_out")
     else:
-        catalog.held[inside] = 0
+        totals = np.bincount(documents)
+        leaked = np.bincount(documents, np.isin(hashes, seen))
+        catalog.held[np.flatnonzero(2 * leaked >= totals.clip(1))] = 0
+        catalog.held[np.isin(catalog.digest, catalog.digest[copied[0]])] = 0
 
 
 def choose_held_out(sizes: np.ndarray, sources: np.ndarray, digests: np.ndarray, most: int) -> np.ndarray:
@@ -59,8 +65,16 @@ def choose_held_out(sizes: np.ndarray, sources: np.ndarray, digests: np.ndarray,
     return held
 
 
-def _find_leaks(catalog: Catalog, work: Path, workers: Workers) -> tuple[np.ndarray, np.ndarray]:
-    """Held-out documents, and for each a training document that has half of its windows."""
+def _exact_copies(catalog: Catalog) -> np.ndarray:
+    """[2, pairs]: a held-out document and its copy in training. Without deduplication, a short one has no windows."""
+    held, trained = np.flatnonzero(catalog.held), np.flatnonzero((catalog.reason == KEPT) & (catalog.held == 0))
+    digests, first = np.unique(catalog.digest[held], return_index=True)
+    copies = trained[np.isin(catalog.digest[trained], digests)]
+    return np.stack([held[first[digests.searchsorted(catalog.digest[copies])]], copies])
+
+
+def _held_out_windows(catalog: Catalog) -> np.ndarray:
+    """[2, windows]: the hash and the document of each, shortest documents first."""
     found = [np.zeros((2, 0), np.int64)]
     for shard, span in catalog.spans():
         chosen, stops = np.flatnonzero(catalog.held[span]), bounds(catalog.size[span])[1:]
@@ -72,36 +86,49 @@ def _find_leaks(catalog: Catalog, work: Path, workers: Workers) -> tuple[np.ndar
             document = owners(edges, places)
             whole = places + WINDOW_BYTES // tokens.itemsize <= edges[document + 1]
             found.append(np.stack([hashes, span.start + chosen[group][document]])[:, whole])
-    hashes, documents = np.concatenate(found, axis=1)
+    windows = np.concatenate(found, axis=1)
+    return windows[:, np.argsort(catalog.held[windows[1]], kind="stable")]
+
+
+def _find_in_training(
+    catalog: Catalog, hashes: np.ndarray, documents: np.ndarray, work: Path, workers: Workers
+) -> tuple[np.ndarray, np.ndarray]:
+    """`_scan` of all shards. A window that several held-out documents have counts for the first."""
     hashes, first = np.unique(hashes, return_index=True)
     if not len(hashes):
-        return documents, documents
+        return hashes, np.zeros((2, 0), np.int64)
     np.save(work / "held_out.npy", np.stack([hashes, documents[first]]))
     in_training = np.where(catalog.reason == KEPT, catalog.size - catalog.held, 0)
     tasks = [(catalog.shards[i], span.start, in_training[span], work / "held_out.npy") for i, span in catalog.spans()]
-    inside, holders = np.concatenate(workers.run("Looking for held-out text", _scan, tasks), axis=1)
-    return inside, holders
+    seen, sharing = zip(*workers.run("Looking for held-out text", _scan, tasks), strict=True)
+    return np.concatenate(seen), np.concatenate(sharing, axis=1)
 
 
-def _scan(shard: Shard, first: int, in_training: np.ndarray, held_out: Path) -> np.ndarray:
-    """`in_training` is how many of each document's positions are trained on."""
+def _scan(shard: Shard, first: int, in_training: np.ndarray, held_out: Path) -> tuple[np.ndarray, np.ndarray]:
+    """`in_training` is how many of each document's positions are trained on.
+
+    Returns the held-out windows found there, and [2, pairs]: a held-out document, and a training document that has
+    half of its windows or is half made of held-out ones.
+    """
     hashes, documents = np.load(held_out)
     possible = np.zeros(1 << (16 * len(hashes)).bit_length(), bool)  # a cheap test that spares most searches
     possible[hashes & (len(possible) - 1)] = True
-    starts, hits = shard.starts(), [np.zeros(0, np.int64)]
+    starts, hits, own = shard.starts(), [np.zeros(0, np.int64)], np.zeros_like(in_training)
     for low in range(0, starts[-1], CHUNK):
         places, found = _windows(shard.tokens(low, min(low + CHUNK + WINDOW_BYTES, starts[-1])))
+        own += np.diff(places.searchsorted((starts - low).clip(max=CHUNK)))
         likely = possible[found & (len(possible) - 1)]
         places, found = low + places[likely], found[likely]
         window, holder = hashes.searchsorted(found).clip(max=len(hashes) - 1), owners(starts, places)
         real = (hashes[window] == found) & (places - starts[holder] < in_training[holder])
         hits.append(holder[real] * len(hashes) + window[real])
     holder, window = np.divmod(distinct(np.concatenate(hits)), len(hashes))
+    is_excerpt = 2 * np.bincount(holder, minlength=len(own)) >= own
     names, numbers, totals = np.unique(documents, return_inverse=True, return_counts=True)
     pairs, counts = np.unique(holder * len(names) + numbers[window], return_counts=True)
     holder, inside = np.divmod(pairs, len(names))
-    leaked = (2 * counts >= totals[inside]) & (counts >= FEWEST_WINDOWS)
-    return np.stack([names[inside[leaked]], first + holder[leaked]])
+    leaked = ((2 * counts >= totals[inside]) | is_excerpt[holder]) & (counts >= FEWEST_WINDOWS)
+    return hashes[distinct(window)], np.stack([names[inside[leaked]], first + holder[leaked]])
 
 
 def _windows(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
