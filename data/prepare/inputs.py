@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from itertools import groupby
@@ -25,7 +25,7 @@ FORMATS = {
     ".npy": "npy",
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-DATASET_NOTES = re.compile(r"(README|LICEN[CS]E).*|.*\.md|(dataset_\w+|state)\.json|_SUCCESS")
+DATASET_NOTES = re.compile(r"(README|LICEN[CS]E).*|[A-Z_]+\.md|(dataset_\w+|state)\.json|_SUCCESS")
 LOCK = ".k3train-lock"
 """Marks a folder as a token store, finished or not."""
 
@@ -52,6 +52,8 @@ class File(NamedTuple):
 class Input(NamedTuple):
     filesystem: fs.FileSystem
     files: list[File]
+    notes: Sequence[str] = ()
+    """The names of files that describe a data set and are left out."""
 
 
 def find_input(location: str, format: str) -> Input:
@@ -60,13 +62,13 @@ def find_input(location: str, format: str) -> Input:
         filesystem, files = _list(location)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise UserError(f"Cannot list the data path {location}: {error}") from None
-    files = [file for file in _with_formats(files, format) if file.size]
+    files, notes = _with_formats([file for file in files if file.size], format)
     require(files, f"The data path {location} is empty: give a file or a folder of documents.")
     require(
         format != "auto" or not all(file.suffix in (".csv", ".tsv", ".xlsx", ".zip", ".tar", ".xz") for file in files),
         f"{files[0].path} is in a format that is not read: use Parquet, Arrow, JSONL or text, or set format=text.",
     )
-    return Input(filesystem, [file._replace(source=_source(file)) for file in files])
+    return Input(filesystem, [file._replace(source=_source(file)) for file in files], notes)
 
 
 def _list(location: str) -> tuple[fs.FileSystem, list[File]]:
@@ -97,9 +99,10 @@ def _matches(name: str, pattern: str) -> bool:
     return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
 
 
-def _with_formats(files: list[File], format: str) -> list[File]:
+def _with_formats(files: list[File], format: str) -> tuple[list[File], list[str]]:
+    """The files to read, and the names of a data set's notes."""
     if format != "auto":
-        return [file._replace(format=format) for file in files]
+        return [file._replace(format=format) for file in files], []
     indexed = {file.path.removesuffix(".idx") for file in files if file.suffix == ".idx"}
     known = []
     for file in files:
@@ -108,11 +111,12 @@ def _with_formats(files: list[File], format: str) -> list[File]:
             known.append(file._replace(format="megatron"))
         elif file.suffix != ".idx":
             known.append(file._replace(format=FORMATS.get(file.suffix, "text")))
-    # A data set's notes are not documents, and its .json files hold records. Among other text, both are text.
-    data = [file for file in known if not DATASET_NOTES.fullmatch(PurePosixPath(file.name).name)]
-    if data and all(file.format != "text" or file.suffix == ".json" for file in data):
-        return [file._replace(format="jsonl") if file.format == "text" else file for file in data]
-    return known
+    # A data set's notes are not documents, and its .json files hold records. In a folder of text, both are text.
+    notes = {file for file in known if file.format == "text" and DATASET_NOTES.fullmatch(PurePosixPath(file.name).name)}
+    data = [file._replace(format="jsonl") if file.suffix == ".json" else file for file in known if file not in notes]
+    if 2 * sum(file.size for file in data if file.format != "text") > sum(file.size for file in data):
+        return data, sorted(file.name for file in notes)
+    return known, []
 
 
 def _source(file: File) -> str:
@@ -121,7 +125,7 @@ def _source(file: File) -> str:
         return "repositories"
     if "/" in file.name:
         return file.name.partition("/")[0]
-    return "text" if file.format == "text" else re.sub(r"[-_]\d.*|\..*", "", file.name)
+    return "text" if file.format == "text" else re.sub(r"[-_]\d.*|\d{3}.*|\..*", "", file.name) or "text"
 
 
 def repositories(files: list[File]) -> Iterator[list[File]]:

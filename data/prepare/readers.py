@@ -106,7 +106,10 @@ def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table]:
             records = [_json_record(line, file, config) for line in block.splitlines()]
             if is_first and not any("text" in record for record in records):  # say so now, not terabytes later
                 for line, record in enumerate(records, 1):
-                    require(record["problem"] == BLANK, f"No text is found in {file.path}:{line}: {record['problem']}.")
+                    require(
+                        record["problem"] == BLANK,
+                        f"No text is found in {file.path}:{line}: {record['problem']}. Or set format=text.",
+                    )
             yield pa.Table.from_pylist(records, RECORDS)
         is_first = False
 

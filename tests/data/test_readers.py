@@ -71,6 +71,21 @@ def test_folders_globs_and_uris_name_their_sources(tmp_path):
         assert texts(found) == [prose(300, seed) for seed in seeds]
 
 
+def test_markdown_beside_records_is_read_and_the_notes_left_out_are_named(tmp_path, capsys):
+    write_jsonl(tmp_path / "in" / "a.jsonl", TEXTS[2:])
+    (tmp_path / "in" / "guide.md").write_text(TEXTS[0])
+    (tmp_path / "in" / "README.md").write_text("About this data set.\n")
+    assert texts(prepared(tmp_path / "in")) == [TEXTS[2], TEXTS[0]]
+    assert "README.md" in capsys.readouterr().err
+
+
+def test_a_stray_text_file_does_not_turn_records_into_text(tmp_path):
+    write_jsonl(tmp_path / "in" / "00001.json", TEXTS[1:])
+    (tmp_path / "in" / "stray.txt").write_text(TEXTS[0])
+    store = prepared(tmp_path / "in")
+    assert (texts(store), store.sources) == ([*TEXTS[1:], TEXTS[0]], ["text"])
+
+
 def test_a_store_inside_the_input_is_not_read_as_input(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
     assert prepared(tmp_path, tmp_path / "store").fingerprint == prepared(tmp_path, tmp_path / "store").fingerprint
