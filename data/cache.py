@@ -19,6 +19,10 @@ def prepare_store(config: DataConfig, tokens_needed: int) -> Path:
             config.tokenizer in (DataConfig.tokenizer, made_with),
             f"{folder} is already tokenised, with {made_with}: leave tokenizer={config.tokenizer} out.",
         )
+        require(
+            config.held_out_path is None,
+            f"{folder} already has its held-out split: leave held_out_path out, or prepare it again.",
+        )
         return folder
 
     from k3train.data.prepare.build import build, plan
@@ -28,8 +32,6 @@ def prepare_store(config: DataConfig, tokens_needed: int) -> Path:
     job = plan(config, max(SMALLEST_BUILT_IN, 1 << int(needed).bit_length()))  # similar budgets share a snapshot
     cache = config.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "k3train")
     folder = Path(cache).expanduser() / job.key
-    is_new = not is_store(folder)
-    build(job, folder)
-    if is_new and config.path is not None:
+    if build(job, folder) and config.path is not None:
         print(summary(folder), file=sys.stderr)
     return folder

@@ -11,6 +11,7 @@ workers=    local processes (default: one per core), or ray=ADDRESS for a cluste
 docs/data.md is the manual. Every `data.` setting in docs/settings.md works here, without the prefix.
 """
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -24,6 +25,8 @@ def main(arguments: list[str]) -> None:
     from k3train.data.prepare.build import build, plan
     from k3train.data.prepare.report import summary
 
+    if int(os.environ.get("RANK", 0)):  # under torchrun, the first rank and its workers do it all
+        return
     config, start = load(PrepareConfig, arguments), time.perf_counter()
     folder = Path(config.output).expanduser()
     try:

@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from k3train.data.prepare import page, tokenizer_files
 from k3train.data.prepare.assemble import assemble
 from k3train.data.prepare.catalog import Catalog
 from k3train.data.prepare.dedup import deduplicate
-from k3train.data.prepare.filters import load_scorer
+from k3train.data.prepare.filters import scorer_files
 from k3train.data.prepare.imported import TOKEN_FORMATS
 from k3train.data.prepare.inputs import LOCK, Input, find_input, installed_python
 from k3train.data.prepare.parts import Part, divide
@@ -30,7 +30,7 @@ from k3train.data.prepare.tokenizer import Tokenizer
 from k3train.data.prepare.workers import start_workers
 from k3train.errors import UserError, require
 
-REVISION = 3
+REVISION = 4
 """Raised whenever the same input and settings would give another store, so that old caches are not reused."""
 NOT_CONTENT = ("path", "held_out_path", "cache", "workers", "ray")
 AFTER_SHARDS = ("held_out_tokens", "max_removed", "deduplicate", "similarity")
@@ -43,7 +43,7 @@ class Job(NamedTuple):
     """The files, or how many bytes to take of the Python source on this machine."""
     held_out: Input | None
     key: str
-    """Changes with the settings and with any input file's path, size or time."""
+    """Changes with the settings, the tokeniser's and scorer's files, and any input file's path, size or time."""
     shards_key: str
     """The same, without the settings that apply later. A job stopped for its losses need not read everything again."""
 
@@ -51,10 +51,9 @@ class Job(NamedTuple):
 def plan(config: DataConfig, built_in_bytes: int = 0) -> Job:
     input = built_in_bytes if config.path is None else find_input(config.path, config.format)
     held_out = find_input(config.held_out_path, config.format) if config.held_out_path else None
-    if config.scorer:
-        load_scorer(config.scorer)
     files = [found.files if isinstance(found, Input) else found for found in (input, held_out)]
-    digests = [hashlib.sha256(file.read_bytes()).digest() for file in tokenizer_files.local_files(config.tokenizer)]
+    tools = tokenizer_files.local_files(config.tokenizer) + (scorer_files(config.scorer) if config.scorer else [])
+    digests = [hashlib.sha256(file.read_bytes()).digest() for file in tools]
 
     def key(*ignored: str) -> str:
         settings = [getattr(config, field.name) for field in fields(DataConfig) if field.name not in ignored]
@@ -63,43 +62,51 @@ def plan(config: DataConfig, built_in_bytes: int = 0) -> Job:
     return Job(config, input, held_out, key(*NOT_CONTENT), key(*NOT_CONTENT, *AFTER_SHARDS))
 
 
-def build(job: Job, folder: Path, overwrite: bool = False) -> None:
-    """Makes `folder` the job's store, unless it is already. A second caller waits for the first."""
+def build(job: Job, folder: Path, overwrite: bool = False) -> bool:
+    """Makes `folder` the job's store, unless it is already, and says whether it had to. A second caller waits."""
     folder = folder.expanduser().absolute()
-    if store.is_store(folder) and not overwrite and store.TokenStore(folder).manifest["key"] == job.key:
-        return
+
+    def is_done() -> bool:
+        if overwrite or not store.is_store(folder):
+            return False
+        require(
+            store.TokenStore(folder).manifest["key"] == job.key,
+            f"{folder} holds a store made from other input or settings: use a new output, or overwrite=true.",
+        )
+        return True
+
+    if is_done():  # without the lock, so that a finished store may be read-only
+        return False
     is_new = not folder.exists()
     with _locked(folder):
-        if store.is_store(folder) and not overwrite:
-            require(
-                store.TokenStore(folder).manifest["key"] == job.key,
-                f"{folder} holds a store made from other input or settings: use a new output, or overwrite=true.",
-            )
-            return
-        for name in (store.MANIFEST, store.TOKENS, store.INDEX, store.VOCABULARY):
-            (folder / name).unlink(missing_ok=True)  # a run that has the old files mapped keeps them
+        if is_done():
+            return False
         work = folder / f".work-{job.shards_key}"
-        for stale in {*folder.glob(".work-*"), folder / "tokenizer"} - {work}:
-            shutil.rmtree(stale, ignore_errors=True)
-        work.mkdir(parents=True, exist_ok=True)
+        for stale in set(folder.glob(".work-*")) - {work}:
+            shutil.rmtree(stale)
+        work.mkdir(exist_ok=True)
         try:
             _run(job, work, folder)
         except UserError:
-            if is_new and not any(work.glob("shard-*")):
-                shutil.rmtree(folder)
+            if not any(work.glob("shard-*")):
+                shutil.rmtree(folder if is_new else work)
             raise
         shutil.rmtree(work)
+    return True
 
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        is_ours = not any(folder.iterdir()) or (folder / LOCK).exists() or store.is_store(folder)
-        require(is_ours, f"{folder} is not empty and is not a token store: use a new folder.")
-        with (folder / LOCK).open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+        while True:
+            folder.mkdir(parents=True, exist_ok=True)
+            is_ours = not any(folder.iterdir()) or (folder / LOCK).exists() or store.is_store(folder)
+            require(is_ours, f"{folder} is not empty and is not a token store: use a new folder.")
+            with (folder / LOCK).open("w") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                if os.fstat(lock.fileno()).st_nlink:  # or else the caller before this one failed and removed the folder
+                    yield
+                    return
     except OSError as error:
         raise UserError(f"Cannot write the token store {folder}: {error}. Once that is fixed, it resumes.") from None
 
@@ -107,6 +114,8 @@ def _locked(folder: Path) -> Iterator[None]:
 def _run(job: Job, work: Path, folder: Path) -> None:
     config = job.config
     input = installed_python(job.input) if isinstance(job.input, int) else job.input
+    if input.notes:
+        print(f"Left out as notes on the data: {', '.join(input.notes)}", file=sys.stderr)
     given = divide(job.held_out, config) if job.held_out else []
     parts = given + divide(input, config)
     if isinstance(job.input, int):  # a package may have been installed since an interrupted attempt
@@ -116,7 +125,10 @@ def _run(job: Job, work: Path, folder: Path) -> None:
         print(f"gigatoken does not take {config.tokenizer}, so the much slower tokenizers is used.", file=sys.stderr)
     shards = [Shard(work / f"shard-{i}", encoder.vocabulary.dtype) for i in range(len(parts))]
     with start_workers(config, sum(part.size for part in parts), len(parts)) as workers:
-        tasks = [(part, shard.folder, encoder, config) for part, shard in zip(parts, shards, strict=True)]
+        unfiltered = replace(config, filters=[], scorer=None)  # the user's held-out set is taken as it is
+        tasks = [
+            (part, shards[i].folder, encoder, config if i >= len(given) else unfiltered) for i, part in enumerate(parts)
+        ]
         workers.run("Reading, filtering, tokenising", write_shard, [task for task in tasks if not task[1].exists()])
         catalog = Catalog(parts, shards, len(given))
         catalog.check_records(config)
@@ -124,8 +136,11 @@ def _run(job: Job, work: Path, folder: Path) -> None:
         if config.deduplicate:
             deduplicate(catalog, encoder.vocabulary, config.similarity, workers)
         hold_out(catalog, config.held_out_tokens, work, workers)
+    require(catalog.has_training_text(), f"All of {config.path} is in held_out_path: nothing is left to train on.")
+    for name in (store.MANIFEST, store.TOKENS, store.INDEX, store.VOCABULARY):
+        (folder / name).unlink(missing_ok=True)  # a run that has the old files mapped keeps them
+    shutil.rmtree(folder / "tokenizer", ignore_errors=True)
     manifest = assemble(catalog, encoder.vocabulary, folder) | {"tokenizer": config.tokenizer, "key": job.key}
-    require(manifest["train_tokens"], f"All of {config.path} is in held_out_path: nothing is left to train on.")
     report = account(catalog, encoder.vocabulary, folder)
     (folder / "report.json").write_text(json.dumps(report, indent=2), encoding="utf-8")
     (folder / "report.html").write_text(page.render(report), encoding="utf-8")

@@ -55,6 +55,9 @@ class Catalog:
     def drop(self, documents: np.ndarray, originals: np.ndarray, reason: str) -> None:
         self.reason[documents], self.original[documents] = CODE[reason], originals
 
+    def has_training_text(self) -> bool:
+        return bool((self.reason[self.given :] == KEPT).any())
+
     def names(self, shard: int, documents: np.ndarray) -> pa.Table:
         """The id, file and line of some documents of a shard. A document with no id is named by file and line."""
         part, rows = self.parts[shard], self.shards[shard].documents().select(["id", "line"]).take(documents)
@@ -108,7 +111,7 @@ class Catalog:
                 f"Filters remove {by_source[source] / total[source]:.0%} of source {self.source_names[source]!r} in "
                 f"{config.path}, mostly as {reason!r}. {fix} to keep it, or max_removed=1 to accept the loss."
             )
-        require((self.reason[self.given :] == KEPT).any(), f"The data path {config.path} holds no text to train on.")
+        require(self.has_training_text(), f"The data path {config.path} holds no text to train on.")
 
 
 def _source_names(shards: list[Shard]) -> list[str]:

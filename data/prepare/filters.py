@@ -1,6 +1,8 @@
 """Decides, for a batch of documents, which to drop and which stretches to cut out of the others."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
@@ -119,6 +121,12 @@ def load_scorer(name: str) -> Callable[[list[str]], Sequence[float]]:
         return resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(f"Cannot load scorer={name}: {error}. Use module:function, on PYTHONPATH.") from None
+
+
+def scorer_files(name: str) -> list[Path]:
+    """The file of the module that defines the scorer, if it has one."""
+    file = getattr(inspect.getmodule(load_scorer(name)), "__file__", None)
+    return [Path(file)] if file else []
 
 
 def _score(texts: pa.LargeBinaryArray, reasons: list[str | None], scorer: str, least: float) -> None:

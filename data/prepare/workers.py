@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import threading
 import time
@@ -14,7 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from k3train.data.config import DataConfig
-from k3train.errors import UserError
+from k3train.errors import UserError, require
 
 T = TypeVar("T")
 Starmap = Callable[[Callable[..., Any], Sequence[tuple]], Iterable[Any]]
@@ -85,6 +86,12 @@ def _follow_parent() -> None:
 
 @contextmanager
 def _ray(address: str) -> Iterator[Starmap]:
+    # Given `local`, Ray would start a cluster, whose head asks the cloud providers' metadata services where it runs.
+    target = (os.environ.get("RAY_ADDRESS") or address) if address == "auto" else address
+    require(
+        re.fullmatch(r"auto|(ray://)?[^/]+:\d+", target),
+        f"ray={target} is not a running cluster's address: use HOST:PORT or auto, or leave ray out for local workers.",
+    )
     try:
         import ray
     except ImportError:

@@ -1,9 +1,12 @@
 """Preparation as a whole: the same bytes however it is run, stopped or resumed."""
 
+import os
 import random
 import subprocess
 import sys
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -42,6 +45,15 @@ def test_any_number_of_workers_gives_the_same_bytes(corpus, expected):
     assert contents(prepared(corpus, workers=2, **SETTINGS).folder) == expected
 
 
+@pytest.mark.parametrize(("address", "variable"), [("local", ""), ("auto", "local")])
+def test_preparation_never_starts_a_ray_cluster(corpus, monkeypatch, address, variable):
+    monkeypatch.setitem(sys.modules, "ray", None)  # so that not even a failure of this test starts one
+    monkeypatch.setenv("RAY_ADDRESS", variable)
+    with pytest.raises(UserError, match="ray=local is not a running cluster"):
+        prepared(corpus, ray=address)
+
+
+@pytest.mark.skipif(not os.environ.get("K3TRAIN_TEST_RAY"), reason="starts Ray: set K3TRAIN_TEST_RAY=1 to allow it")
 def test_a_ray_cluster_gives_the_same_bytes(tmp_path, corpus, expected, monkeypatch):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # without one, Ray asks cloud metadata services
     monkeypatch.setenv("HOME", str(tmp_path))
@@ -108,6 +120,35 @@ def test_nothing_is_overwritten_unasked(tmp_path):
     assert (texts(old), texts(TokenStore(tmp_path / "out"))) == (["Old."], ["Newer."])
 
 
+def test_a_mistake_while_overwriting_leaves_the_old_store(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [prose(900, 0)])
+    old = contents(prepared(path, tmp_path / "out", tokenizer="bpe:300").folder)
+    with pytest.raises(UserError, match="text_column"):
+        build.build(build.plan(DataConfig(str(path), text_column="body")), tmp_path / "out", overwrite=True)
+    assert contents(tmp_path / "out") == old
+    own = DataConfig(str(path), tokenizer=str(tmp_path / "out/tokenizer"))
+    assert build.build(build.plan(own), tmp_path / "out", overwrite=True)
+
+
+def test_a_rank_that_waited_for_a_failed_one_holds_a_real_lock(tmp_path, monkeypatch):
+    job, folder = build.plan(DataConfig(str(write_jsonl(tmp_path / "a.jsonl", ["One."])))), tmp_path / "out"
+    flock, run, waiting, second = build.fcntl.flock, build._run, threading.Event(), []
+
+    def fail(*arguments):
+        monkeypatch.setattr(build, "_run", run)
+        monkeypatch.setattr(build.fcntl, "flock", lambda *lock: (waiting.set(), flock(*lock)))
+        second.append(pool.submit(build.build, job, folder))
+        waiting.wait()
+        raise UserError("The hub is down.")
+
+    monkeypatch.setattr(build, "_run", fail)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(UserError, match="hub"):
+        build.build(job, folder)
+    assert second[0].result()
+    assert (folder / build.LOCK).exists()
+    assert not build.build(job, folder)
+
+
 def test_a_document_larger_than_a_part_needs_memory_for_little_more_than_its_text(tmp_path, monkeypatch):
     monkeypatch.setattr(parts, "SMALLEST_PART", 1 << 20)
     text = prose(1_100_000, 0) * 30
@@ -121,10 +162,12 @@ def test_a_document_larger_than_a_part_needs_memory_for_little_more_than_its_tex
 
 
 def test_the_command_prepares_and_words_its_errors(tmp_path, corpus):
-    def run(*arguments):
+    def run(*arguments, rank=0):
         script = Path(__file__).parents[2] / "launch/prepare.py"
-        return subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+        environment = os.environ | {"RANK": str(rank)}
+        return subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, env=environment)
 
+    assert run(f"input={corpus}", f"output={tmp_path}/out", rank=1).stdout == ""
     assert "Kept 45 of 52 documents" in run(f"input={corpus}", f"output={tmp_path}/out").stdout
     refused = run(f"input={corpus}", f"output={tmp_path}/refused", "text_column=body")
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)

@@ -55,6 +55,21 @@ def test_the_cache_is_reused_until_the_input_changes(tmp_path):
     assert TokenStore(cached(tmp_path, path)).fingerprint != first.fingerprint
 
 
+def test_an_edited_scorer_makes_a_new_store(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    path, folders = write_jsonl(tmp_path / "a.jsonl", ["One."]), set()
+    for score in (1, 2):
+        (tmp_path / "edited_scorer.py").write_text(f"def score(texts):\n    return [{score}] * len(texts)\n")
+        folders.add(cached(tmp_path, path, scorer="edited_scorer:score"))
+    assert len(folders) == 2
+
+
+def test_a_prepared_store_does_not_ignore_a_held_out_set(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["One."])
+    with pytest.raises(UserError, match="already has its held-out split"):
+        cached(tmp_path, cached(tmp_path, path), held_out_path=str(path))
+
+
 @pytest.mark.parametrize(("name", "message"), [("missing", "does not exist"), ("empty", "is empty")])
 def test_a_missing_or_empty_path_is_refused(tmp_path, name, message):
     (tmp_path / "empty").mkdir()

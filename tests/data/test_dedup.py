@@ -71,3 +71,28 @@ def test_text_inside_a_training_document_is_not_chosen_as_held_out(tmp_path):
     held_out = {chapters.index(text) % 2 for text in texts(store, "held_out")}
     assert held_out == {1}
     assert len(texts(store)) + len(texts(store, "held_out")) == 2001
+
+
+def test_excerpts_of_a_given_held_out_book_are_kept_out_of_training(tmp_path):
+    chapters = [prose(3000, seed) for seed in range(6)]
+    held_out = write_jsonl(tmp_path / "b.jsonl", ["".join(chapters[:5])])
+    assert texts(prepared(write_jsonl(tmp_path / "a.jsonl", chapters), held_out_path=str(held_out))) == chapters[5:]
+
+
+def test_a_book_whose_chapters_are_trained_on_gives_no_held_out_text(tmp_path):
+    chapters = [prose(800, seed) for seed in range(400)]
+    records = [*chapters, {"text": "".join(chapters), "source": "books"}]
+    assert texts(prepared(write_jsonl(tmp_path / "a.jsonl", records), held_out_tokens=10**6), "held_out") == []
+
+
+def test_short_copies_do_not_leak_without_deduplication(tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", ["Yes.", "No."] * 500)
+    assert texts(prepared(path, deduplicate=False, held_out_tokens=100), "held_out") == []
+    given = str(write_jsonl(tmp_path / "b.jsonl", ["No."]))
+    assert set(texts(prepared(path, deduplicate=False, held_out_path=given))) == {"Yes."}
+
+
+def test_a_given_held_out_set_is_taken_as_it_is(tmp_path):
+    held_out = [prose(5000, 0), prose(5000, 0) + "Again.", "ab" * 3000]
+    given = str(write_jsonl(tmp_path / "b.jsonl", held_out))
+    assert texts(prepared(write_jsonl(tmp_path / "a.jsonl", ["One."]), held_out_path=given), "held_out") == held_out
