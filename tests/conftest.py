@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so it comes before any is imported
+import tests.ops.interpreter  # noqa: F401
+
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 torch.set_num_threads(1)
 

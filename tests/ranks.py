@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+import tests.ops.interpreter  # noqa: F401
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [

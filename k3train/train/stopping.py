@@ -30,7 +30,8 @@ def stop_requests(recipe: Recipe, mesh: Mesh) -> Iterator[Callable[[], bool]]:
     def watch() -> None:
         """Shortly before its peers time out, each rank that is stuck, or waits for one, prints where."""
         if mesh.world.size > 1:
-            faulthandler.dump_traceback_later(0.9 * recipe.parallel.timeout, file=2)
+            turn = mesh.world.rank % 16 / 100  # or the ranks of a node would write over each other
+            faulthandler.dump_traceback_later((0.8 + turn) * recipe.parallel.timeout, file=2)
 
     def asked() -> bool:
         watch()
