@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from k3train.data.prepare.segments import SEGMENT
+from k3train.data.prepare.segments import LONGEST_LOOP, SEGMENT
 
 PAIR_BINS = 4096
 LINE_BONUS = 20
@@ -11,6 +11,23 @@ LINE_BONUS = 20
 
 def fit_run(text: np.ndarray, start: int, stop: int) -> tuple[int, int]:
     return _fit_end(text, start, 1, stop - start), _fit_end(text, stop, -1, stop - start)
+
+
+def second_round(text: np.ndarray, start: int, stop: int) -> int:
+    """A loop shows only from its third round. If it repeats exactly, this is where its second begins."""
+    low, middle = max(start - 2 * LONGEST_LOOP, 0), min((start + stop) // 2, start + LONGEST_LOOP)
+    near = text[low : middle + SEGMENT // 2]
+    earlier = near[:-1].tobytes().rfind(near[middle - low :].tobytes())
+    period = middle - low - earlier
+    if earlier < 0 or period <= 0:
+        return start
+    differing = np.flatnonzero(near[:earlier] != near[period : earlier + period])
+    second = low + period + (int(differing[-1]) + 1 if len(differing) else 0)
+    if (stop - second) % period < 8:  # the bytes before the loop happen to end like its rounds
+        second += (stop - second) % period
+    while second < start and text[second] & 0xC0 == 0x80:  # inside a character
+        second += 1
+    return min(start, second)
 
 
 def _fit_end(text: np.ndarray, end: int, inward: int, size: int) -> int:

@@ -91,12 +91,9 @@ class Catalog:
                 )
 
     def check_losses(self, config: DataConfig) -> None:
-        """Stops if filters remove most of a source. A source of mostly unfinished text was cut to size on purpose."""
+        """Stops if filters remove most of a source."""
         count = len(self.source_names)
         total = np.bincount(self.source, self.bytes, count)
-        truncated = self.reason == CODE["truncated"]
-        chunked = np.bincount(self.source, self.bytes * truncated, count) > config.max_removed * total
-        self.reason[truncated & chunked[self.source]] = KEPT
         lost = np.where(self.reason == KEPT, self.cut, self.bytes * (self.reason != CODE["empty"]))
         by_source = np.bincount(self.source, lost, count)
         if all(part.is_text for part in self.parts):  # any sub-folder is a source, such as a project's logs/

@@ -12,9 +12,12 @@ import pyarrow as pa
 from k3train.data.arrays import bounds, flatten, stretches, unflatten
 from k3train.data.config import DataConfig
 from k3train.data.prepare import segments, truncation
-from k3train.data.prepare.boundaries import fit_run
+from k3train.data.prepare.boundaries import fit_run, second_round
 from k3train.data.prepare.shingles import MinHash, shingle, signatures, windows
 from k3train.errors import UserError, require
+
+WORTH_KEEPING = 8
+"""A document with this many clean segments in a row stays, however much junk is cut out of it."""
 
 
 class Cut(NamedTuple):
@@ -48,14 +51,12 @@ def filter_batch(texts: pa.LargeBinaryArray, config: DataConfig) -> Filtered:
                 (offset + segment_edges[:-1], owners, [rule for rule in rules if rule.reason in config.filters])
             )
     cuts = _find_junk(data, edges, judged, reasons) if judged and judged[0][2] else []
+    if "truncated" in config.filters:
+        cuts = sorted(cuts + _unfinished_ends(data, edges, reasons, cuts), key=lambda cut: (cut.document, cut.start))
     signed = minhash.signatures()
     if cuts:
-        texts = _without(data, edges, cuts)
-        for document in {cut.document for cut in cuts}:
-            signed[document] = signatures(*flatten(texts[document : document + 1]))[0]
-    for document in np.flatnonzero(np.diff(edges) >= truncation.SHORTEST) if "truncated" in config.filters else ():
-        if not reasons[document] and truncation.is_truncated(data[edges[document] : edges[document + 1]].data):
-            reasons[document] = "truncated"
+        texts, changed = _without(data, edges, cuts), sorted({cut.document for cut in cuts})
+        signed[changed] = signatures(*flatten(texts if len(texts) == 1 else texts.take(changed)))
     for document in np.flatnonzero(~signed.any(axis=1)):  # no shingles: it may be all white space
         if not texts[document].as_py().strip():
             reasons[document] = "empty"
@@ -82,13 +83,18 @@ def _find_junk(
     firsts, lasts = stretches(suspect, is_first)
     totals = np.array([bounds(row) for row in matches])
     votes = totals[:, lasts] - totals[:, firsts]  # [rules, runs]
-    is_junk = (votes >= np.array([[rule.shortest] for rule in rules])).any(axis=0)
+    size = np.bincount(owner, minlength=len(reasons))
+    shortest = np.array([[rule.shortest] for rule in rules])
+    is_junk = (votes >= shortest).any(axis=0)
+    # A run that fills its document needs less evidence.
+    is_all = (lasts - firsts > 0.9 * size[owner[firsts]]) & (votes > shortest // 4).any(axis=0)
 
     def by_document(weights: np.ndarray) -> np.ndarray:
         return np.bincount(owner[firsts], weights, len(reasons))
 
-    size = np.bincount(owner, minlength=len(reasons))
-    is_dropped = (by_document((lasts - firsts) * is_junk) > 0.5 * size) | (by_document(lasts - firsts) > 0.9 * size)
+    is_dropped = by_document((lasts - firsts) * (is_junk | is_all)) > 0.5 * size
+    clean_firsts, clean_lasts = stretches(~suspect, is_first)
+    is_dropped[owner[clean_firsts[clean_lasts - clean_firsts >= WORTH_KEEPING]]] = False
     leading = _leading(np.array([by_document(row) for row in votes]))
     for document in np.flatnonzero(is_dropped):
         reasons[document] = rules[leading[document]].reason
@@ -97,11 +103,25 @@ def _find_junk(
         document = int(owner[firsts[run]])
         text = data[edges[document] : edges[document + 1]]
         start, stop = fit_run(text, *(places[[firsts[run], lasts[run]]] - edges[document]))
+        reason = rules[_leading(votes[:, run])].reason
+        if reason == "looping":
+            start = second_round(text, start, stop)
         if cuts and cuts[-1].document == document:
             start = max(start, cuts[-1].stop)
         if start < stop:
-            cuts.append(Cut(document, start, stop, rules[_leading(votes[:, run])].reason, text[start:stop]))
+            cuts.append(Cut(document, start, stop, reason, text[start:stop]))
     return cuts
+
+
+def _unfinished_ends(data: np.ndarray, edges: np.ndarray, reasons: list[str | None], cuts: list[Cut]) -> list[Cut]:
+    ends, cut_up_to = [], {cut.document: cut.stop for cut in cuts}
+    for document in np.flatnonzero(np.diff(edges) >= truncation.SHORTEST).tolist():
+        if not reasons[document]:
+            text = data[edges[document] : edges[document + 1]]
+            start = max(len(text) - truncation.unfinished_bytes(text.data), cut_up_to.get(document, 0))
+            if start < len(text):
+                ends.append(Cut(document, start, len(text), "truncated", text[start:]))
+    return ends
 
 
 def _leading(votes: np.ndarray) -> np.ndarray:
@@ -130,7 +150,7 @@ def scorer_files(name: str) -> list[Path]:
 
 
 def _score(texts: pa.LargeBinaryArray, reasons: list[str | None], scorer: str, least: float) -> None:
-    documents = [document for document, reason in enumerate(reasons) if reason in (None, "truncated")]
+    documents = [document for document, reason in enumerate(reasons) if not reason]
     if documents:
         scores = load_scorer(scorer)(texts.take(documents).cast(pa.large_string()).to_pylist())
         require(np.shape(scores) == (len(documents),), f"scorer={scorer} must return one number for each text.")

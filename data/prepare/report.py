@@ -127,7 +127,7 @@ def _write_cuts(catalog: Catalog, path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _example(catalog: Catalog, vocabulary: Vocabulary, document: int) -> dict[str, str]:
-    """The middle of a dropped document, the end of a truncated one, or what is wrong with a bad record."""
+    """The middle of a dropped document, or what is wrong with a bad record."""
     shard = int(owners(catalog.edges, np.array(document)))
     local = document - catalog.edges[shard]
     who = catalog.names(shard, np.array([local])).to_pylist()[0]
@@ -135,7 +135,6 @@ def _example(catalog: Catalog, vocabulary: Vocabulary, document: int) -> dict[st
         place = f"{who['file']}:{who['line']}" if who["line"] else who["file"]
         return {"id": place, "text": catalog.shards[shard].documents()["detail"][local].as_py()}
     start, stop = bounds(catalog.size[catalog.edges[shard] : document + 1])[-2:]
-    if catalog.reason[document] != CODE["truncated"]:
-        stop = min(stop, (start + stop) // 2 + EXCERPT)
+    stop = min(stop, (start + stop) // 2 + EXCERPT)
     text = vocabulary.decode(catalog.shards[shard].tokens(max(start, stop - EXCERPT), stop))
     return {"id": who["id"], "text": text[-EXCERPT:].decode(errors="ignore")}

@@ -11,8 +11,11 @@ from k3train.data.arrays import Marks, ranges
 from k3train.data.prepare.shingles import ODD, Shingles, mix
 
 SEGMENT = 1024
+LONGEST_LOOP = 16 * SEGMENT
+"""Text that comes again after more than this, such as a licence in each file of a repository, is no loop."""
 SHORTEST_JUDGED = 256
 """Below this many bytes, only the rule for binary data applies."""
+CODE_OPENS, CODE_CLOSES = (np.isin(np.arange(256), list(some)) for some in (b" \t#<", b",;{"))
 
 
 class Counts(NamedTuple):
@@ -23,6 +26,8 @@ class Counts(NamedTuple):
     lines: np.ndarray
     alike_lines: np.ndarray
     """Unindented lines that open like an earlier one in the segment, but for their digits."""
+    code_lines: np.ndarray
+    """Lines that are indented, open with # or <, or follow one that ends in a comma, semicolon or opening brace."""
     unprintable: np.ndarray
     non_ascii: np.ndarray
     letters: np.ndarray
@@ -38,7 +43,7 @@ class Counts(NamedTuple):
     short_words: np.ndarray
     shingles: np.ndarray
     repeats: np.ndarray
-    """Shingles that their document has already had twice."""
+    """Shingles that their document has had twice not long before."""
     openings: np.ndarray
     """Distinct first four bytes among the shingles."""
 
@@ -72,6 +77,7 @@ def count(data: np.ndarray, edges: np.ndarray, shingles: Shingles) -> Counts:
         unprintable[:-2] |= (data[:-2] == 0xC3) & (data[1:-1] < 0x92) & latin_symbol[2:]  # UTF-8 read as Latin-1
     line_starts = np.flatnonzero(data == 10) + 1
     line_edges = np.searchsorted(line_starts, edges, side="right")
+    is_code = CODE_OPENS[data.take(line_starts, mode="clip")] | CODE_CLOSES[data.take(line_starts - 2, mode="clip")]
     visible = shingles.visible.before(edges)
     shingle_edges = np.searchsorted(shingles.places, visible)
     return Counts(
@@ -79,6 +85,7 @@ def count(data: np.ndarray, edges: np.ndarray, shingles: Shingles) -> Counts:
         visible=np.diff(visible),
         lines=np.diff(line_edges),
         alike_lines=np.diff(Marks(_alike(data, line_starts, np.diff(line_edges))).before(line_edges)),
+        code_lines=np.diff(Marks(is_code).before(line_edges)),
         unprintable=total(unprintable),
         non_ascii=total(high),
         letters=total(letter),
@@ -104,7 +111,7 @@ def _alike(data: np.ndarray, line_starts: np.ndarray, counts: np.ndarray) -> np.
 
 
 def _repeated(values: np.ndarray, counts: np.ndarray, times: int) -> np.ndarray:
-    """Whether each value has already come `times` times in its run. One sort of (hash, position) finds them."""
+    """Whether each value has already come `times` times lately in its run. One sort of (hash, position) finds them."""
     positions = np.uint64((1 << len(values).bit_length()) - 1)
     keys = np.repeat(mix(np.arange(len(counts), dtype=np.uint64)), counts)
     keys += values
@@ -112,7 +119,8 @@ def _repeated(values: np.ndarray, counts: np.ndarray, times: int) -> np.ndarray:
     keys &= ~positions
     keys |= np.arange(len(values), dtype=np.uint64)
     keys.sort()
-    again = keys[times:][keys[times:] ^ keys[:-times] <= positions]
+    reach = min(positions, np.uint64(times * LONGEST_LOOP // 8))  # there is a shingle for every 8 bytes
+    again = keys[times:][keys[times:] - keys[:-times] <= reach]
     repeated = np.zeros(len(values), bool)
     repeated[(again & positions).view(np.int64)] = True
     return repeated
@@ -134,25 +142,28 @@ def judge(c: Counts) -> list[Rule]:
     hexadecimal = (c.digits + c.hex_letters > 0.7 * c.visible) & (c.digits > 0.3 * c.visible)
     hex_dump = hexadecimal & (c.hex_letters > 0.1 * c.visible) & (c.separators < 0.03 * c.visible)
     has_numbers = judged & (c.digits > 0.08 * c.visible)
-    unpronounceable = (c.letters > np.maximum(0.75 * c.visible, 500)) & (c.vowels + c.non_ascii < 0.27 * c.letters)
+    is_flat = 2 * c.code_lines <= c.lines
+    unpronounceable = (c.letters > np.maximum(0.92 * c.visible, 500)) & (c.vowels + c.non_ascii < 0.27 * c.letters)
     no_sentences = (
-        in_ascii & (c.words > 60) & (c.letters + c.separators * (c.separators > 0.3 * c.words) > 0.995 * c.visible)
+        in_ascii
+        & (c.words > np.maximum(60, 6 * c.lines))
+        & (c.letters + c.separators * (c.separators > 0.3 * c.words) > 0.995 * c.visible)
     )
     keywords = no_sentences & ((c.short_words < 0.1 * c.words) | (c.openings < 0.65 * c.shingles))
-    repeated = c.repeats > 0.9 * c.shingles
+    repeated, exact = c.repeats > 0.9 * c.shingles, c.repeats > 0.99 * c.shingles
     short_loop = repeated & (c.openings < 0.25 * c.shingles)
     wordy = (c.letters + c.non_ascii > 0.8 * c.visible) & (c.symbols < 0.08 * c.visible)
-    varied_loop = wordy & (c.repeats > 0.55 * c.shingles) & (c.openings < 0.4 * c.shingles)
+    varied_loop = wordy & (c.repeats > np.where(in_ascii, 0.55, 0.85) * c.shingles) & (c.openings < 0.4 * c.shingles)
     monotonous = (64 * c.shingles < c.visible) | (c.visible == 0)
     return [
         Rule("binary", 1, c.unprintable > np.maximum(0.03 * c.size, 2)),
         Rule("log", 2, has_numbers & (c.clock_times >= np.maximum(0.4 * c.lines, 2))),
         Rule("encoded", 1, in_ascii & (base64 | hex_dump)),
-        Rule("looping", 2, judged & (short_loop | varied_loop)),
-        Rule("looping", 3, judged & (repeated | monotonous)),
-        Rule("log", 4, has_numbers & (c.alike_lines > 0.6 * c.lines)),
-        Rule("log", 5, has_numbers & (c.repeats > 0.4 * c.shingles) & (c.lines >= 3)),
+        Rule("looping", 2, judged & (short_loop | varied_loop) & (is_flat | exact)),
+        Rule("looping", 3, judged & (exact | (repeated & is_flat) | monotonous)),
+        Rule("log", 4, has_numbers & is_flat & (c.alike_lines > 0.6 * c.lines)),
+        Rule("log", 5, has_numbers & is_flat & (c.repeats > 0.4 * c.shingles) & (c.lines >= 3)),
         Rule("encoded", 16, in_ascii & hexadecimal),
-        Rule("log", 16, in_ascii & (c.digits > 0.22 * c.visible)),
+        Rule("log", 16, in_ascii & is_flat & (c.digits > 0.22 * c.visible)),
         Rule("low_quality", 2, judged & (unpronounceable | keywords | (c.symbols > 0.65 * c.visible))),
     ]

@@ -1,53 +1,85 @@
-"""Tells a file that was cut off from one that merely ends without a full stop, such as code or a page with a footer."""
+"""Finds the unfinished end of a file that was cut off.
+
+Many good files end with no full stop and no line feed, and no rule tells them all apart. So only the last line or
+sentence is ever removed, and a wrong guess costs little.
+"""
 
 import re
 
 SHORTEST = 2048
-"""Smaller documents are often excerpts on purpose, and give too little evidence."""
-CONTEXT = 1 << 16
+"""Smaller documents are often titles, posts or excerpts, and give too little evidence."""
+CONTEXT = 1 << 15
+LONGEST_END = 1024
+"""Text that runs on for more characters than this with no full stop or line feed does not use them."""
 MARKED = re.compile(r"(\ufffd|[\[(<]\W*(output |content |file )?truncated( \d+ \w+)?\W*[\])>])\s*\Z", re.IGNORECASE)
-MARKUP = re.compile(rb"\s*(<!doctype html|<html|<\?xml|\[?\s*\{\s*\")", re.IGNORECASE)
-LAST_WORD = re.compile(r"\w+\Z")
-STATEMENT = re.compile(r"\s*(return|yield|raise|del|import|from|export|[\w.]+ =) ")
-CLOSING_LINE = re.compile(r".*(://\S+|\s[\d.]+|[-=+~^]{4})|\s*(pass|raise|break|continue|return|end|fi|done|#endif)")
-SENTENCE_END = (*".!?…。！？\"'”’»」』)]}>*",)  # noqa: RUF001
+LAST_WORD = re.compile(r"[^\s!-/:-@\[-^`{-~]*")  # matched on the reversed line. \w would stop at Indic vowel signs
+STATEMENT = re.compile(r"\s*(assert|return|yield|raise|del|import|from|export|unlet|[\w.]+ =) ")
+CLOSING_LINE = re.compile(
+    r".*(://\S+|\s\d+\.[\d.]+|\s[-+]\d{4}|\*/|\\f[RP]|\b(vim?|ex):.*|sourceMappingURL=.*)|(# ?endif|\} //).*|\W*End:"
+    r"|\s*(pass|raise|break|continue|return|end(if|func\w*)?|fi|done|esac|=cut|__END__|```|\.[A-Za-z]{2})"
+)
+ITEM = re.compile(r"[^，。．]*[^.!?,:;|+\"'(){}]")  # noqa: RUF001
+SENTENCE_END = (*".!?…。．！？।؟\"'”’»」』)]}>;",)  # noqa: RUF001
+AFTER_SENTENCE = re.compile(r"([.!?…।؟][\"'”’»)]*(\n+| )|[。．！？][”」』]*\n*|\n\n)")  # noqa: RUF001
 
 
-def is_truncated(text: memoryview) -> bool:
+def unfinished_bytes(text: memoryview) -> int:
+    """How many bytes at the end of a text belong to a line or sentence that was cut short."""
     ending = bytes(text[-128:]).decode(errors="ignore")
-    if MARKED.search(ending) or (MARKUP.match(text[:64]) and not ending.rstrip().endswith((">", "}", "]"))):
-        return True
-    if ending.endswith("\n"):
-        return False
+    marked = MARKED.search(ending)
+    if ending.endswith("\n") and not marked:
+        return 0
     body = bytes(text[-CONTEXT:]).decode(errors="ignore")
+    if not marked and not _stops_short(body):
+        return 0
+    recent = body[-LONGEST_END:]
+    stop = len(recent) - len(marked[0]) if marked else len(recent)
+    line = recent.rfind("\n", 0, stop) + 1
+    sentence = max((match.end() for match in AFTER_SENTENCE.finditer(recent, 0, stop)), default=0)
+    if sentence >= line:
+        in_prose = _is_prose(recent[max(sentence - 80, 0) : stop])
+    else:  # a sentence may be wrapped over a few lines
+        in_prose = stop - sentence < LONGEST_END // 2 and not recent[line : line + 1].isupper()
+        in_prose = in_prose and _is_prose(recent[sentence:stop])
+    start = sentence if sentence and in_prose else line or sentence
+    return len(recent[start:].encode()) if start else 0
+
+
+def _stops_short(body: str) -> bool:
+    """Whether the last line stops in the middle of a word, a bracket, a clause or a running sentence."""
     before, _, line = body.rpartition("\n")
-    return _leaves_open(body) or _stops_short(before, line)
-
-
-def _leaves_open(body: str) -> bool:
-    """Whether the last paragraph opens a bracket or a block of code and does not close it."""
-    paragraph = body[-1024:].rpartition("\n\n")[2]
-    unclosed = any(paragraph.rfind(opening) > paragraph.rfind(closing) for opening, closing in ("()", "[]", "{}"))
-    return unclosed or (len(body) < CONTEXT // 4 and any(body.count(fence) % 2 for fence in ('"""', "```")))
-
-
-def _stops_short(before: str, line: str) -> bool:
-    """Whether the last line stops in the middle of a word, a clause or a running sentence."""
-    if not line.strip():
-        return bool(line)
-    if line.rstrip().endswith(SENTENCE_END) or (len(line) < 200 and CLOSING_LINE.fullmatch(line)):
+    if not line.strip() or (line.endswith(" ") and not line.rstrip().endswith(SENTENCE_END)):
+        return True
+    if len(line) < 200 and CLOSING_LINE.fullmatch(line):
         return False
-    previous = before.rstrip().rpartition("\n")[2]
-    if not (last := LAST_WORD.search(line[-64:])):
-        is_prose = _is_prose(f"{previous[-80:]} {line}") and not STATEMENT.match(line)
-        return is_prose or line.count("`") % 2 == 1 or line[-1] in " ,:=+-_\\|&—，、：；「“«"  # noqa: RUF001
-    word = re.escape(last[0])
-    is_footer = len(line) <= 60 and not line.lstrip()[0].islower() and previous.endswith(SENTENCE_END)
-    is_name = last[0][0].isupper() and len(last[0]) > 1 and last[0] not in before
-    is_whole = is_name or re.search(rf"{word}\b(?<!\w{word})", before)
-    return not (is_whole and (is_footer or STATEMENT.match(line)))
+    paragraph = re.sub(r"\\.", "", body[-LONGEST_END:].rpartition("\n\n")[2])
+    if any(paragraph.rfind(opening) > paragraph.rfind(closing) for opening, closing in ("()", "[]", "{}")):
+        return True
+    if line.rstrip().endswith(SENTENCE_END):  # inside a docstring, or a line that is all prompt
+        return (len(body) < CONTEXT // 2 and body.count('"""') % 2 == 1) or not line.strip(" .>")
+    word = line[len(line) - len(LAST_WORD.findall(line[:-64:-1])[0]) :]
+    if not word:
+        return line[-1] not in "*`" or line.count(line[-1]) % 2 == 1 or _is_prose(body[-160:]) or line.count("``") == 1
+    return not _may_end_a_text(word, line, before, body[: -len(word)])
+
+
+def _may_end_a_text(word: str, line: str, before: str, earlier: str) -> bool:
+    """Whether a bare last word closes a list, a footer or a statement. The text's own habits decide."""
+    following = re.findall(rf"{re.escape(word)}(?<!\w{re.escape(word)})(.)", earlier, re.DOTALL)
+    whole = [character for character in following if not (character.isalnum() or character == "_")]
+    if following and not whole:  # it has only ever been the beginning of other words
+        return False
+    if whole and 2 * whole.count("\n") >= len(following):
+        return True
+    lines = [stripped for each in before[-LONGEST_END:].split("\n")[1:] if (stripped := each.strip())][-12:]
+    items = sum(not each[0].islower() and bool(ITEM.fullmatch(each)) for each in lines)
+    if len(lines) >= 4 and items >= 0.7 * len(lines):
+        return len(following) < 4 * len(whole) + 1
+    names = line.split()
+    is_footer = 1 < len(names) < 8 and names[0][0].isupper() and word.isalpha() and word[0].isupper() and not following
+    return is_footer or bool(whole and STATEMENT.match(line))
 
 
 def _is_prose(text: str) -> bool:
-    text = " ".join(text[-160:].split())
-    return len(text) > 40 and sum(c.isalpha() or c in " ," for c in text) > 0.88 * len(text)
+    text = " ".join(text.split())
+    return len(text) > 40 and sum(c.isalpha() or c in " ,." or c > "\x7f" for c in text) > 0.92 * len(text)

@@ -62,7 +62,7 @@ def test_junk_is_cut_out_of_a_good_document(reason, name, kind):
     (cut,) = result.cuts
     assert (cut.document, cut.reason, result.reasons) == (1, reason, [None, None])
     assert result.texts.to_pylist() == [b"A neighbour.", text[: cut.start] + text[cut.stop :]]
-    first_rounds = 1200 if reason == "looping" else 0  # a loop shows only from its third round
+    first_rounds = 600 if reason == "looping" else 0
     assert -100 < cut.start - len(before) < 100 + first_rounds
     assert abs(cut.stop - len(before + junk)) < 100
 
@@ -87,27 +87,55 @@ def test_any_text_comes_through_whole_or_less_its_cuts(pieces, times):
 
 
 @pytest.mark.parametrize(
-    ("ending", "reason"),
+    ("finished", "unfinished"),
     [
-        ("She opened the door and looked at the interrup", "truncated"),
-        ("She opened the door, and then she looked at the garden,", "truncated"),
-        ("    total = add(first, second", "truncated"),
-        ("The end of it. [output truncated]\n", "truncated"),
-        ("A broken character \ufffd", "truncated"),
-        ("She closed the door.", None),
-        ("She closed the door.\nJane Doe", None),
-        ("def f(total):\n    return total", None),
-        ("See https://example.org/page", None),
+        ("It was late. ", "She opened the door and looked at the interrup"),
+        ("It was late. ", "She opened the door, and then she\nlooked at the garden,"),
+        ("天色已晚。", "他打开门看着花"),
+        ("def f():\n", "    total = add(first, second"),
+        ("It was late. ", "And so the long day [output truncated]\n"),
+        ("", "A broken character \ufffd"),
+        ("She closed the door.", ""),
+        ("She closed the door.\nJane Doe", ""),
+        ("def f(total):\n    return total", ""),
+        ("See https://example.org/page", ""),
+        ("};\n\n#endif // LIST_H", ""),
+        ("UPDATE notes SET seen = 1;", ""),
+        ("".join(f"- Fix bug number {i}\n" for i in range(12)) + "- Initial release", ""),
     ],
 )
-def test_a_cut_off_file_is_told_from_a_finished_one(ending, reason):
-    assert filtered(good("prose") + ending).reasons == [reason]
+def test_a_cut_off_file_loses_its_unfinished_end_and_no_more(finished, unfinished):
+    result = filtered(good("prose") + finished + unfinished)
+    assert (result.reasons, result.texts.to_pylist()) == ([None], [(good("prose") + finished).encode()])
+    assert [cut.reason for cut in result.cuts] == ["truncated"] * bool(unfinished)
 
 
-def test_a_source_that_was_cut_to_size_is_kept(tmp_path):
-    chunks = [prose(4000, seed) + "and so it wen" for seed in range(4)]
-    records = [{"text": text, "source": "chunks"} for text in chunks[1:]] + [chunks[0], good("prose")]
-    assert [row["source"] for row in dropped(prepared(write_jsonl(tmp_path / "books.jsonl", records)))] == ["books"]
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Ten ways to boil an egg",
+        "Results\n" + "".join(f"Round {i}: {7 * i % 10}-{3 * i % 10}, {1900 + 37 * i % 99}\n" for i in range(30)),
+        "".join(f"{word.title()}land\n" for word in good("prose").replace(".", "").replace(",", "").split()[:110]),
+        "so we went on and " + good("prose")[:3000].replace(".", "").replace(",", " and").replace("\n", " "),
+        "".join(f"#define FLAG_{i} {7919 * i % 100_000} /* since 2.{i % 40} */\n" for i in range(900)),
+        "".join(good("cyrillic", 12_000) + prose(20_000, seed) for seed in range(4)),
+    ],
+    ids=["title", "scores", "names", "transcript", "constants", "a licence in each file"],
+)
+def test_lists_tables_and_repetitive_code_pass_unchanged(text):
+    result = filtered(text)
+    assert (result.reasons, result.cuts) == ([None], [])
+
+
+def test_a_page_keeps_its_text_however_large_its_images():
+    image = JUNK["encoded"]["base64"](200_000, random.Random(0), "")
+    result = filtered(prose(12_000, 0) + image)
+    assert (result.reasons, result.texts.to_pylist()) == ([None], [prose(12_000, 0).encode()])
+
+
+def test_a_loop_is_cut_from_its_second_round():
+    before, unit, after = good("code"), prose(1500, 2), prose(9000, 3)
+    assert filtered(before + unit * 8 + after).texts.to_pylist() == [(before + unit + after).encode()]
 
 
 def test_losing_most_of_a_source_stops_with_its_name(tmp_path):
