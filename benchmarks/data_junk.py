@@ -4,11 +4,11 @@ This set is for measuring only. The filters are tuned on tests/data/junk.py, whi
 """
 
 import base64
+import binascii
 import random
 import string
 import struct
 import textwrap
-import uuid
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from k3train.data.prepare.build import build, plan
 Maker = Callable[[int, str], str]
 """Takes a size and some good text."""
 EACH = 20
-rng = random.Random(1)
+rng = random.Random(3)
 number, pick = rng.randrange, rng.choice
 
 
@@ -40,32 +40,33 @@ def deflated(size: int, good: str) -> bytes:
     return b"".join(zlib.compress(good.encode()[i:]) for i in range(size // 1000 + 1))[:size]
 
 
+def clock(i: int) -> str:
+    return f"{7 + i // 3600 % 12:02}:{i // 60 % 60:02}:{i % 60:02}"
+
+
+def passage(good: str, size: int) -> str:
+    start = number(len(good) - size)
+    return good[start : start + size].strip() or "again"
+
+
 LOG_LINES = [
     lambda i, words: (
-        f"Jun {i // 900 + 1:2} 04:{i // 60 % 60:02}:{i % 60:02} gate sshd[{number(30000)}]: "
-        f"Failed password for {pick(words)}"
+        f"2023-11-02 {clock(3 * i)} status installed {pick(words).lower()}:amd64 {number(9)}.{number(40)}-1"
     ),
     lambda i, words: (
-        f"[{i * 0.37:12.6f}] usb {number(4)}-{number(9)}: new {pick(words)} device number {number(99)} using xhci_hcd"
+        f"{clock(i)}.{number(10**6):06} IP 192.0.2.{number(255)}.{number(65000)} > 198.51.100.7.443: "
+        f"Flags [{pick('SPF')}.], length {number(1500)}"
     ),
-    lambda i, words: (
-        f"level={pick(['info', 'error'])} ts=2025-01-09T11:{i // 60 % 60:02}:{i % 60:02}Z "
-        f"trace={uuid.UUID(int=rng.getrandbits(128))} msg={pick(words)}"
-    ),
-    lambda i, words: (
-        f"Epoch {i // 50}: {2 * (i % 50)}%|{'#' * (i % 50 // 5):10}| {i % 50}/50 [loss={rng.random():.3f}]"
-    ),
-    lambda i, words: (
-        f"I0412 09:15:{i % 60:02}.{number(10**6):06} {number(9999)} {pick(words)}.cc:{number(900)}] "
-        + " ".join(rng.choices(words, k=4))
-    ),
+    lambda i, words: f"2025-06-30T{clock(i)}Z [{pick(words)}] LOG:  duration: {900 * rng.random():.3f} ms",
+    lambda i, words: f"64 bytes from 203.0.113.9: icmp_seq={i} ttl=57 time={10 + 9 * rng.random():.1f} ms",
+    lambda i, words: f"iteration {10 * i}/90000 | samples: {5120 * i} | lm loss: {2 + rng.random():.6E} | skipped: 0",
 ]
 LOOPS: list[Maker] = [
-    lambda size, good: (" ".join(good.split()[40:47])[:80] + ", ") * (size // 40) + "\n",
-    lambda size, good: (good[300 : 300 + size // 16] + "\n\n") * 16,
-    lambda size, good: "".join(f"{good[500:560]} {pick(['Yes', 'No', 'Well'])}!\n" for _ in range(size // 65)),
-    lines(lambda i, words: f"{i + 1}. I am sorry, but I cannot go on with this answer because it is too long."),
-    lines(lambda i, words: ["Accept all cookies", "Manage my choices", "Skip to the main content", "Share"][i % 4]),
+    lambda size, good: (lambda unit: unit * (size // len(unit) + 1))(passage(good, number(10, 60)) + " ") + "\n",
+    lambda size, good: (passage(good, size // (rounds := number(12, 40))) + "\n") * rounds,
+    lambda size, good: "".join(rng.choices([passage(good, 70) + "\n" for _ in range(3)], k=size // 70 + 1)),
+    lines(lambda i, words: f"Chapter {i}: The content of this chapter is being loaded, please wait a moment."),
+    lines(lambda i, words: "Thank you for watching! " * number(1, 5)),
 ]
 
 
@@ -79,31 +80,27 @@ def cut_in_a_word(size: int, good: str) -> str:
 
 MAKERS: dict[str, list[Maker]] = {
     "binary": [
-        lambda size, good: deflated(size, good).decode("cp1252", "replace"),
-        lambda size, good: struct.pack(f"{size // 4}f", *(rng.gauss() for _ in range(size // 4))).decode("latin-1"),
-        lambda size, good: rng.randbytes(2 * size).decode(errors="ignore"),
-        lambda size, good: "".join(
-            pick(["\0" * 12, "\x7fELF\2\1", ".text\0", chr(number(256))]) for _ in range(size // 6)
+        lambda size, good: deflated(size, good).decode("cp1251", "replace"),
+        lambda size, good: bytes(int(128 + rng.gauss(0, 70)) % 256 for _ in range(size)).decode("latin-1"),
+        lambda size, good: good[: size // 4].encode("utf-32-be").decode(errors="replace"),
+        lambda size, good: b"".join(struct.pack("<IH6s", i, number(999), b"record") for i in range(size // 12)).decode(
+            errors="ignore"
         ),
     ],
     "encoded": [
-        lambda size, good: f'<img src="data:image/png;base64,{base64.b64encode(deflated(size, good)).decode()}">\n',
-        lambda size, good: "\n".join(textwrap.wrap(base64.urlsafe_b64encode(rng.randbytes(size)).decode(), 64)) + "\n",
-        lambda size, good: base64.b32encode(rng.randbytes(size)).decode() + "\n",
-        lines(lambda i, words: rng.randbytes(32).hex(" ", 2).upper()),
-        lines(lambda i, words: "".join(f"\\x{byte:02x}" for byte in rng.randbytes(20))),
+        lambda size, good: f'{{"image/png": "{base64.b64encode(deflated(size, good)).decode()}"}}\n',
+        lambda size, good: textwrap.indent(base64.encodebytes(rng.randbytes(size)).decode(), " "),
+        lambda size, good: base64.a85encode(deflated(size, good), wrapcol=72).decode() + "\n",
+        lines(lambda i, words: binascii.b2a_uu(rng.randbytes(45), backtick=True).decode().strip()),
+        lines(lambda i, words: "".join(f"={byte:02X}" for byte in rng.randbytes(25)) + "="),
     ],
     "log": [lines(line) for line in LOG_LINES],
     "looping": LOOPS,
     "low_quality": [
-        lines(lambda i, words: " ".join("".join(rng.choices("asdfghjkl", k=number(3, 12))) for _ in range(9))),
-        lines(lambda i, words: "".join(rng.choices(string.ascii_letters + " " * 9, k=90))),
-        lines(
-            lambda i, words: ", ".join(
-                rng.choices(["hotel", "flights", "cheap hotel", "rome", "booking", "deals"], k=10)
-            )
-        ),
-        lines(lambda i, words: " ".join("".join(rng.choices("~^*#@%&|/<>_", k=number(1, 6))) for _ in range(18))),
+        lines(lambda i, words: " ".join("".join(rng.choices("qwrtzxcvbnme", k=number(2, 14))) for _ in range(12))),
+        lines(lambda i, words: " ".join("".join(rng.choices(string.ascii_uppercase, k=5)) for _ in range(12))),
+        lines(lambda i, words: " | ".join(rng.choices(["watch", "stream", "movie", "download", "full", "free"], k=14))),
+        lines(lambda i, words: "".join(rng.choices(string.punctuation + "  il1", k=80))),
     ],
     "truncated inside a word": [cut_in_a_word],
     "truncated anywhere": [cut_off],
@@ -141,10 +138,14 @@ def score(corpus: Path, folder: Path) -> None:
     gone = Counter(name.split()[0] for name in removed(copies, folder / "copies", True)[0])
     print(f"Of {len(originals)} originals {gone['good']} go, and of their edited copies {gone['copy']}.")
 
+    dropped, cuts = removed({str(i): text.rstrip() for i, text in enumerate(originals)}, folder / "stripped", False)
+    ends = [cut["bytes"] for cut in cuts if cut["reason"] == "truncated"]
+    print(f"With no final line feed {len(dropped)} go, and {len(ends)} lose their ends, {sum(ends)} bytes in all.")
+
     texts, planted = {}, {}
     for kind, makers in MAKERS.items():
         for maker, make in enumerate(makers):
-            for i in range(EACH * 5 // len(makers) if kind.startswith("truncated") else EACH):
+            for i in range(EACH * 20 if kind.startswith("truncated") else EACH):
                 texts[f"whole/{kind}/{maker}/{i}"] = make(number(2000, 60_000), good())
                 if not kind.startswith("truncated"):
                     host, junk, name = good(), make(number(4000, 12_000), good()), f"inside/{kind}/{maker}/{i}"
@@ -152,16 +153,18 @@ def score(corpus: Path, folder: Path) -> None:
                     texts[name] = host[:place] + junk + host[place:]
                     planted[name] = (len(host[:place].encode()), len((host[:place] + junk).encode()))
     dropped, cuts = removed(texts, folder / "junk", False)
+    trimmed = {cut["id"] for cut in cuts if cut["reason"] == "truncated"}
     hit, beside = Counter(), Counter()
     for cut in (cut for cut in cuts if cut["id"] in planted):
         start, stop = planted[cut["id"]]
         overlap = max(min(stop, cut["start"] + cut["bytes"]) - max(start, cut["start"]), 0)
         hit[cut["id"]] += overlap
         beside[cut["id"]] += cut["bytes"] - overlap
-    print(f"{'kind':24}{'documents dropped':>18}{'planted bytes cut':>19}{'good bytes cut, each':>22}")
+    print(f"{'kind':24}{'dropped or trimmed':>18}{'planted bytes cut':>19}{'good bytes cut, each':>22}")
     for kind in MAKERS:
         whole, inside = ([name for name in texts if name.startswith(f"{how}/{kind}/")] for how in ("whole", "inside"))
-        row = f"{kind:24}{f'{len(dropped.intersection(whole))} of {len(whole)}':>18}"
+        caught = trimmed if kind.startswith("truncated") else dropped
+        row = f"{kind:24}{f'{len(caught.intersection(whole))} of {len(whole)}':>18}"
         if inside:
             share = sum(hit[name] for name in inside) / sum(planted[name][1] - planted[name][0] for name in inside)
             row += f"{share:19.1%}{sum(beside[name] for name in inside) / len(inside):22.0f}"

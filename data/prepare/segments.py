@@ -140,7 +140,8 @@ def judge(c: Counts) -> list[Rule]:
     unspaced = c.size - c.visible - c.lines < 0.025 * c.size
     base64 = unspaced & (c.letters > 0.3 * c.size) & (c.capitals > 0.2 * c.size) & (c.digits > 0.03 * c.size)
     hexadecimal = (c.digits + c.hex_letters > 0.7 * c.visible) & (c.digits > 0.3 * c.visible)
-    hex_dump = hexadecimal & (c.hex_letters > 0.1 * c.visible) & (c.separators < 0.03 * c.visible)
+    escaped = (c.digits + c.hex_letters > 0.6 * c.visible) & (c.hex_letters > 0.95 * c.letters) & unspaced
+    hex_dump = (hexadecimal | escaped) & (c.hex_letters > 0.1 * c.visible) & (c.separators < 0.03 * c.visible)
     has_numbers = judged & (c.digits > 0.08 * c.visible)
     is_flat = 2 * c.code_lines <= c.lines
     unpronounceable = (c.letters > np.maximum(0.92 * c.visible, 500)) & (c.vowels + c.non_ascii < 0.27 * c.letters)

@@ -114,7 +114,8 @@ class Tokenizer:
             self._backend, self._encoded = None, 0
             self._backend = self._load()[0]
         self._encoded += len(data)
-        if self.is_slow or len(data) > LONG_TEXT * len(texts):  # for long texts, a call each beats one for the batch
+        # A call for the batch repays its overhead only on many short texts.
+        if self.is_slow or len(texts) == 1 or len(data) > LONG_TEXT * len(texts):
             each = [self._backend.encode(text) for text in texts.to_pylist()]
             return np.concatenate(each, dtype=self.vocabulary.dtype, casting="unsafe"), np.array(list(map(len, each)))
         layout = self._backend.encode_batch(texts.to_pylist(), parallel=False).layout

@@ -5,6 +5,7 @@ sentence is ever removed, and a wrong guess costs little.
 """
 
 import re
+from itertools import pairwise
 
 SHORTEST = 2048
 """Smaller documents are often titles, posts or excerpts, and give too little evidence."""
@@ -20,7 +21,8 @@ CLOSING_LINE = re.compile(
 )
 ITEM = re.compile(r"[^，。．]*[^.!?,:;|+\"'(){}]")  # noqa: RUF001
 SENTENCE_END = (*".!?…。．！？।؟\"'”’»」』)]}>;",)  # noqa: RUF001
-AFTER_SENTENCE = re.compile(r"([.!?…।؟][\"'”’»)]*(\n+| )|[。．！？][”」』]*\n*|\n\n)")  # noqa: RUF001
+LAST_SENTENCE_END = re.compile(r".*([.!?…।؟][\"'”’»)]*(\n+| )|[。．！？][”」』]*\n*|\n\n)", re.DOTALL)  # noqa: RUF001
+NOT_PROSE = re.compile(r"[!-+\-/-@\[-`{-~]")
 
 
 def unfinished_bytes(text: memoryview) -> int:
@@ -35,7 +37,7 @@ def unfinished_bytes(text: memoryview) -> int:
     recent = body[-LONGEST_END:]
     stop = len(recent) - len(marked[0]) if marked else len(recent)
     line = recent.rfind("\n", 0, stop) + 1
-    sentence = max((match.end() for match in AFTER_SENTENCE.finditer(recent, 0, stop)), default=0)
+    sentence = match.end() if (match := LAST_SENTENCE_END.match(recent, 0, stop)) else 0
     if sentence >= line:
         in_prose = _is_prose(recent[max(sentence - 80, 0) : stop])
     else:  # a sentence may be wrapped over a few lines
@@ -50,7 +52,7 @@ def _stops_short(body: str) -> bool:
     before, _, line = body.rpartition("\n")
     if not line.strip() or (line.endswith(" ") and not line.rstrip().endswith(SENTENCE_END)):
         return True
-    if len(line) < 200 and CLOSING_LINE.fullmatch(line):
+    if len(line) < 200 and (CLOSING_LINE.fullmatch(line) or f"\n{line}\n" in before):
         return False
     paragraph = re.sub(r"\\.", "", body[-LONGEST_END:].rpartition("\n\n")[2])
     if any(paragraph.rfind(opening) > paragraph.rfind(closing) for opening, closing in ("()", "[]", "{}")):
@@ -65,7 +67,7 @@ def _stops_short(body: str) -> bool:
 
 def _may_end_a_text(word: str, line: str, before: str, earlier: str) -> bool:
     """Whether a bare last word closes a list, a footer or a statement. The text's own habits decide."""
-    following = re.findall(rf"{re.escape(word)}(?<!\w{re.escape(word)})(.)", earlier, re.DOTALL)
+    following = [right[:1] for left, right in pairwise(earlier.split(word)) if not left[-1:].isalnum()]
     whole = [character for character in following if not (character.isalnum() or character == "_")]
     if following and not whole:  # it has only ever been the beginning of other words
         return False
@@ -82,4 +84,4 @@ def _may_end_a_text(word: str, line: str, before: str, earlier: str) -> bool:
 
 def _is_prose(text: str) -> bool:
     text = " ".join(text.split())
-    return len(text) > 40 and sum(c.isalpha() or c in " ,." or c > "\x7f" for c in text) > 0.92 * len(text)
+    return len(text) > 40 and len(NOT_PROSE.findall(text)) < 0.08 * len(text)

@@ -93,6 +93,7 @@ JUNK = {
         "wrapped base64": lambda size, rng, text: base64.encodebytes(text.encode()[:size]).decode(),
         "base85": lambda size, rng, text: base64.b85encode(rng.randbytes(size)).decode() + "\n",
         "hex": lambda size, rng, text: rng.randbytes(size // 2).hex() + "\n",
+        "percent": lambda size, rng, text: "%" + rng.randbytes(size // 3).hex("%").upper() + "\n",
         "hex dump": _hex_dump,
     },
     "log": {
