@@ -24,6 +24,12 @@ class ParallelConfig:
     """Lend experts between expert ranks, so that each computes equally many pairs."""
     transport: str = "collective"
     """How tokens reach their experts: `collective`, or `symmetric` memory between the GPUs of one node."""
+    engine: str = "native"
+    """`native`, or `deepspeed`: ZeRO over the data and context ranks, with `optim.kind=adamw`."""
+    zero: int | None = None
+    """DeepSpeed's stage: 1 divides the optimiser's state, and 2 the gradients too. It is 2 unless set."""
+    offload: bool = False
+    """Have DeepSpeed keep the optimiser's state on the host, where the update then runs."""
     timeout: float = 600.0
     """Seconds that any group waits for a rank."""
 
@@ -37,6 +43,13 @@ class ParallelConfig:
         require_at_least(1, "parallel", self, "pp", "interleave", "ep", "timeout")
         require_at_least(0, "parallel", self, "shard")
         require_choice("parallel.transport", self.transport, "collective", "symmetric")
+        require_choice("parallel.engine", self.engine, "native", "deepspeed")
+        require(self.zero in (None, 1, 2), f"parallel.zero={self.zero} is not offered: use 1 or 2, or parallel.shard.")
+        require(
+            self.engine == "deepspeed" or not (self.zero or self.offload),
+            "parallel.zero and parallel.offload are DeepSpeed's: add parallel.engine=deepspeed, or use parallel.shard.",
+        )
+        self.zero = (self.zero or 2) if self.engine == "deepspeed" else None
 
     def shards(self, ranks: int) -> int:
         return self.shard or ranks // self.pp
@@ -45,7 +58,7 @@ class ParallelConfig:
         """Refuse a layout that these ranks and this model do not allow, and name the nearest that they do."""
         if not (problem := self._problem(ranks, layers, experts)):
             return
-        divisors = [size for size in range(1, ranks + 1) if ranks % size == 0]
+        divisors = [size for size in range(1, ranks + 1) if ranks % size == 0] if self.engine == "native" else [1]
         candidates = (self._nearest_with(pp, ep, ranks, layers) for pp, ep in product(divisors, divisors))
         working = [layout for layout in candidates if not layout._problem(ranks, layers, experts)]
         nearest = (self._changes(layout) for layout in sorted(working, key=self._distance)[:3])

@@ -9,6 +9,8 @@ from k3train.errors import require, require_at_least, require_choice
 class OptimConfig:
     lr: float
     """Peak learning rate, shared by Muon and AdamW (ours)."""
+    kind: str = "muon"
+    """`muon` for the matrices, with AdamW for the rest; or `adamw` for every parameter. A run cannot change it."""
     schedule: str = "cosine"
     """What follows the warm-up: `cosine`, or `wsd` (stable, then a linear decay)."""
     warmup: float = 0.01
@@ -37,6 +39,7 @@ class OptimConfig:
     """Steps in a row with a non-finite gradient that are skipped before the job stops."""
 
     def __post_init__(self) -> None:
+        require_choice("optim.kind", self.kind, "muon", "adamw")
         require_choice("optim.schedule", self.schedule, "cosine", "wsd")
         require_at_least(0, "optim", self, "lr", "weight_decay", "max_skips")
         require(self.lr < 1, f"optim.lr={self.lr} is too large: rates from 1e-4 to 1e-2 are usual.")

@@ -115,6 +115,17 @@ class Recipe:
         stages = len(self.curriculum.stages)
         for name, values in {"parallel.cp": self.parallel.cp, "run.activations": self.run.activations}.items():
             require(len(values) in (1, stages), f"{name}={values} does not match the curriculum: give 1 or {stages}.")
+        if self.parallel.engine == "deepspeed":
+            self._check_deepspeed()
+
+    def _check_deepspeed(self) -> None:
+        """ZeRO cuts through Muon's blocks, divides its state over all ranks alike, and keeps its masters in fp32."""
+        limits = [("optim.kind", self.optim.kind, "adamw")]
+        limits += [(f"parallel.{name}", str(getattr(self.parallel, name)), "1") for name in ("pp", "ep", "shard")]
+        limits += [("precision", "fp64", "fp32")] * (self.precision == "fp64")
+        given = " ".join(f"{name}={value}" for name, value, allowed in limits if value != allowed)
+        needed = " ".join(f"{name}={allowed}" for name, value, allowed in limits if value != allowed)
+        require(not given, f"parallel.engine=deepspeed cannot do {given}: set {needed}, or parallel.engine=native.")
 
     def cp(self, stage: int) -> int:
         return self.parallel.cp[stage % len(self.parallel.cp)]

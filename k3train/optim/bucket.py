@@ -21,11 +21,14 @@ class Bucket:
         self.master = torch.zeros(sum(self.sizes), dtype=wide_dtype(dtype), device=mesh.device)
         # What the model computes with. FSDP2 makes its own from the masters.
         self.weight = self.master if role.wide or spread.shards.size > 1 else self.master.to(dtype)
-        self.grad = torch.zeros_like(self.master)
-        moments = ["momentum"] if role.block else ["mean", "variance"]
-        self.moments = {name: torch.zeros_like(self.master) for name in moments}
+        self._add_grad_and_moments()
         if role.block:
             self.owners = BlockOwners(self._holders(), role.block, spread, mesh.device)
+
+    def _add_grad_and_moments(self) -> None:
+        self.grad = torch.zeros_like(self.master)
+        moments = ["momentum"] if self.role.block else ["mean", "variance"]
+        self.moments = {name: torch.zeros_like(self.master) for name in moments}
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         """Each parameter's part of one of the flat tensors."""

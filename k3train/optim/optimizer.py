@@ -13,9 +13,11 @@ from k3train.optim.muon import orthogonalise_
 
 
 class Optimizer:
-    def __init__(self, config: OptimConfig, buckets: Sequence[Bucket], dtype: torch.dtype) -> None:
+    def __init__(
+        self, config: OptimConfig, buckets: Sequence[Bucket], dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.config, self.buckets, self.dtype = config, buckets, dtype
-        self.updates = buckets[0].master.new_zeros((), dtype=torch.float32)  # skipped steps do not count
+        self.updates = torch.zeros((), dtype=torch.float32, device=device)  # skipped steps do not count
 
     def step(self, lr: Tensor, scale: Tensor) -> None:
         """Update masters and compute weights from the summed gradients times `scale`."""
@@ -34,8 +36,9 @@ class Optimizer:
 
     def _adamw(self, bucket: Bucket, lr: Tensor, scale: Tensor, decay: float) -> None:
         config, (mean, variance) = self.config, bucket.moments.values()
+        lr, scale, updates = (x.to(bucket.master.device) for x in (lr, scale, self.updates))  # it may be offloaded
         adamw(
-            [bucket.master], [scale * bucket.grad], [mean], [variance], [], [self.updates.clone()],
+            [bucket.master], [scale * bucket.grad], [mean], [variance], [], [updates.clone()],
             lr=lr.float(), beta1=config.beta1, beta2=config.beta2, eps=config.eps, weight_decay=decay,
             fused=True, amsgrad=False, maximize=False,
         )  # fmt: skip

@@ -6,15 +6,17 @@ their gradients into the sums, so the optimiser sees the same buckets in every l
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from k3train.config.recipe import Recipe
 from k3train.model.moe import LatentMoe
 from k3train.model.stack import K3
-from k3train.model.weights import Role, initialise, install
+from k3train.model.weights import Declared, Role, initialise, install
 from k3train.ops.grads import attach_sum
 from k3train.ops.precision import wide_dtype
 from k3train.optim.bucket import Bucket
@@ -24,22 +26,19 @@ from k3train.parallel.sharding import distributed, shard_module
 
 class Engine:
     def __init__(
-        self, parts: Sequence[K3], roots: Sequence[nn.Module], mesh: Mesh, dtype: torch.dtype, seed: int
+        self, parts: Sequence[K3], roots: Sequence[nn.Module], mesh: Mesh, dtype: torch.dtype, recipe: Recipe
     ) -> None:
         """`roots` are the modules that get called, one around each of this rank's parts of the model."""
-        self.mesh, self.dtype = mesh, dtype
+        self.mesh, self.dtype, self.recipe = mesh, dtype, recipe
         declared = {name: parameter for part in parts for name, parameter in part.declared.items()}
-        shapes: dict[Role, dict[str, torch.Size]] = defaultdict(dict)
-        for name, parameter in declared.items():
-            shapes[parameter.role][name] = parameter.shape
-        self.buckets = [Bucket(role, members, mesh, dtype) for role, members in shapes.items()]
+        self.buckets = self._buckets(declared)
         self.bucket_of = {name: bucket for bucket in self.buckets for name in bucket.shapes}
         self.masters = self._views(lambda bucket: bucket.master)
         self.weights = self._views(lambda bucket: bucket.weight)
         self.grads = self._views(lambda bucket: bucket.grad)
         for name, master in self.masters.items():
             start = self.bucket_of[name].rows[name].start * master.shape[1:].numel()
-            initialise(master, start, name, declared[name].init, parts[0].config.init_std, seed)
+            initialise(master, start, name, declared[name].init, recipe.model.init_std, recipe.run.seed)
         self.shards: dict[str, nn.Parameter] = {}
         for part, root in zip(parts, roots, strict=True):
             self._install(part, root)
@@ -47,6 +46,16 @@ class Engine:
             (parameter, parameter.grad) for part in parts for parameter in part.parameters()
         ]
         self.refresh_weights()
+
+    def _buckets(self, declared: dict[str, Declared]) -> list[Bucket]:
+        shapes: dict[Role, dict[str, torch.Size]] = defaultdict(dict)
+        for name, parameter in declared.items():
+            shapes[parameter.role][name] = parameter.shape
+        muon = self.recipe.optim.kind == "muon"
+        return [
+            Bucket(role if muon else replace(role, block=None), members, self.mesh, self.dtype)
+            for role, members in shapes.items()
+        ]
 
     def _views(self, flat: Callable[[Bucket], Tensor]) -> dict[str, Tensor]:
         return {name: view for bucket in self.buckets for name, view in bucket.views(flat(bucket)).items()}
@@ -93,9 +102,9 @@ class Engine:
             parameter.to_local().copy_(self.masters[name])  # type: ignore[attr-defined]
 
     def stored(self, name: str, whole: Tensor) -> Tensor:
-        """Of a tensor with a row for each of the parameter's, those that this rank stores."""
-        rows = self.bucket_of[name].rows[name]
-        return whole[rows.start : rows.stop]
+        """Of a tensor with a row for each of the parameter's, those that this rank stores, where it does."""
+        bucket = self.bucket_of[name]
+        return whole[bucket.rows[name].start : bucket.rows[name].stop].to(bucket.master.device)
 
     def scale_rows(self, name: str, factors: Tensor) -> None:
         self.weights[name].copy_(self.masters[name].mul_(self.stored(name, factors)))
@@ -103,24 +112,33 @@ class Engine:
     def zero_grads(self) -> None:
         torch._foreach_zero_([bucket.grad for bucket in self.buckets])
 
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """`last` marks the step's last micro-batch, for an engine that reduces during backward."""
+        loss.backward()
+
     def reduce_grads(self) -> Tensor:
         """Sum the gradients over replicas. Returns the norm of the whole model's, each element counted once."""
         # Under FSDP2, a new pipeline schedule clears `.grad`, and autograd then starts a sum of its own.
         for parameter, total in self.sums:
             if parameter.grad is not total:
                 parameter.grad = total.add_(parameter.grad)
-        dtype = torch.float64 if self.mesh.device.type == "cpu" else None  # a CPU's fp32 norm drifts on long vectors
         squares = []
         for bucket in self.buckets:
             grad = bucket.spread.replicas.sum_(bucket.grad)
-            squares.append(torch.linalg.vector_norm(grad, dtype=dtype).double() ** 2 / bucket.spread.replicas.size)
+            dtype = torch.float64 if grad.is_cpu else None  # a CPU's fp32 norm drifts on long vectors
+            norm = torch.linalg.vector_norm(grad, dtype=dtype).double().to(self.mesh.device)
+            squares.append(norm**2 / bucket.spread.replicas.size)
         return self.mesh.world.sum_(torch.stack(squares).sum()).sqrt()
 
     def state(self) -> dict[str, Tensor]:
         """Masters and moments by name, as views: loading into them restores the engine, after `refresh_weights`."""
         return {
-            f"{kind}.{name}": distributed(view, bucket.shapes[name][0], [bucket.spread.split, bucket.spread.shards])
+            f"{kind}.{name}": self._as_saved(name, view)
             for bucket in self.buckets
             for kind, flat in {"model": bucket.master, **bucket.moments}.items()
             for name, view in bucket.views(flat).items()
         }
+
+    def _as_saved(self, name: str, part: Tensor) -> Tensor:
+        bucket = self.bucket_of[name]
+        return distributed(part, bucket.shapes[name][0], [bucket.spread.split, bucket.spread.shards])

@@ -60,6 +60,7 @@ def identity(recipe: Recipe, store: TokenStore, step: int) -> dict[str, Any]:
     curriculum = Curriculum(recipe.curriculum.stages)
     facts = {f"model.{name}": value for name, value in asdict(recipe.model).items()}
     facts |= {"run.seed": recipe.run.seed, "the fingerprint of the data and its tokeniser": store.fingerprint}
+    facts["optim.kind"] = recipe.optim.kind
     facts["run.skip so far"] = [[first, min(last, step)] for first, last in recipe.run.skip if first <= step]
     for index, (stage, before) in enumerate(zip(curriculum.stages, curriculum.steps_before, strict=False)):
         if step > before:
@@ -71,7 +72,8 @@ def identity(recipe: Recipe, store: TokenStore, step: int) -> dict[str, Any]:
 
 
 def require_same_run(checkpoint: Checkpoint, recipe: Recipe, store: TokenStore) -> None:
-    saved, now = checkpoint.manifest["identity"], identity(recipe, store, checkpoint.step)
+    saved = {"optim.kind": "muon"} | checkpoint.manifest["identity"]  # a checkpoint that names no kind is Muon's
+    now = identity(recipe, store, checkpoint.step)
     require(
         not (changed := changes(saved, {name: now.get(name) for name in saved})),
         f"{checkpoint.path} is of another run: {'; '.join(changed)}. Undo that to resume it (config.yaml has its "

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from k3train.errors import UserError
 from k3train.parallel.group import Group
 from k3train.train.checkpoint import MANIFEST, VERSION, checksum, manifest_checksum, saved_steps, step_folder
+from k3train.train.rows import Rows
 
 
 class Saver:
@@ -27,7 +28,7 @@ class Saver:
     ) -> None:
         """`group` must serve nothing else. `kept` picks, from the saved steps, those that stay on disk."""
         self.run_folder, self.state, self.group, self.kept = run_folder, state, group, kept
-        self.parts = {name: x.to_local() if isinstance(x, DTensor) else x for name, x in state.items()}
+        self.parts = {name: x.to_local() if isinstance(x, DTensor | Rows) else x for name, x in state.items()}
         self.copies: dict[str, Tensor] = {}
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] = self.thread.submit(self._reserve)
@@ -54,7 +55,7 @@ class Saver:
         folder = step_folder(self.run_folder, step)
         writer = ShardWriter(folder, self.copies, {"version": VERSION, "step": step, **facts})
         try:
-            dcp.save(self.state, storage_writer=writer, process_group=self.group.handle)
+            dcp.save(self.state, storage_writer=writer, process_group=self.group.handle, no_dist=self.group.size == 1)
         except dcp.CheckpointException as error:  # it is not an Exception, and all ranks get it
             shutil.rmtree(writer.partial, ignore_errors=True)
             cause = next(iter(error.failures.values()))[0]

@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -39,6 +40,10 @@ def started(recipe: Recipe) -> Iterator[Run]:
 def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.dtype]]:
     """Checks the recipe against this machine, finds its data and joins the other ranks."""
     recipe.parallel.check(world_size(), recipe.model.layers, recipe.model.experts)
+    require(
+        recipe.parallel.engine == "native" or find_spec("deepspeed"),
+        "parallel.engine=deepspeed needs DeepSpeed: run pip install '.[deepspeed]' in k3train's folder.",
+    )
     device = pick_device(recipe.run.device)
     in_one_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) % recipe.parallel.ep == 0
     require(
@@ -74,6 +79,10 @@ def _require_room(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> N
     parallel = recipe.parallel
     parameters = count(recipe.model).parameters / (parallel.pp * math.lcm(parallel.ep, parallel.shards(world_size())))
     needed = 3 * wide_dtype(dtype).itemsize * parameters  # masters, gradients and momentum
+    fix = "use more ranks with parallel.shard=0"
+    if parallel.engine == "deepspeed":  # whole weights, and a share of the masters, gradients and two moments
+        needed = parameters * (dtype.itemsize + 16 / world_size() * (device.type == "cpu" or not parallel.offload))
+        fix = f"{fix} on the native engine" if parallel.offload else "use more ranks, parallel.offload=true"
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
@@ -81,7 +90,7 @@ def _require_room(recipe: Recipe, device: torch.device, dtype: torch.dtype) -> N
     require(
         needed < memory,
         f"This model's weights and optimiser state alone need {needed / 2**30:,.0f} GiB in each process, and the "
-        f"{device.type} device has {memory / 2**30:,.0f}: use more ranks with parallel.shard=0, or a smaller model.",
+        f"{device.type} device has {memory / 2**30:,.0f}: {fix}, or a smaller model.",
     )
 
 

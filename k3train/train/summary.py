@@ -21,7 +21,7 @@ def summary(run: Run) -> dict[str, str]:
     model, mesh, store, curriculum = run.recipe.model, run.mesh, run.store, run.curriculum
     device = torch.cuda.get_device_name(mesh.device) if mesh.device.type == "cuda" else "CPU"
     declared, parallel = K3(model).declared.values(), run.recipe.parallel
-    muon = sum(parameter.shape.numel() for parameter in declared if parameter.role.block)
+    muon = sum(p.shape.numel() for p in declared if p.role.block and run.recipe.optim.kind == "muon")
     adamw = sum(parameter.shape.numel() for parameter in declared) - muon
     op_names = ", ".join(module.name for module in pkgutil.iter_modules(ops.__path__) if module.ispkg)
     path = PATHS[path_for(mesh.device, run.dtype)]
@@ -32,13 +32,15 @@ def summary(run: Run) -> dict[str, str]:
         "compute": f"{mesh.world.size} x {device} in {str(run.dtype).removeprefix('torch.')}; "
         f"MFU is against {short(run.peak_flops)} FLOP/s each, from {run.peak_source}",
         "ops": f"{path}{' in CUDA graphs' * run.trainer.graphs.enabled}: {op_names}",
-        "optimiser": f"Muon for {short(muon)}, AdamW for {short(adamw)}; "
+        "optimiser": f"Muon for {short(muon)}, " * bool(muon) + f"AdamW for {short(adamw)}; "
         f"{run.recipe.optim.schedule} from a peak rate of {run.recipe.optim.lr:g}",
         "data": f"{run.recipe.data.path or 'installed Python source'}: {short(store.train_tokens)} tokens, "
         f"{short(store.held_out_tokens)} more held out, in {store.folder}",
     }
     notes = shortages(supplies := supply(run.loader))
-    if mesh.world.size > 1:
+    if parallel.engine == "deepspeed":
+        facts["layout"] = f"DeepSpeed ZeRO-{parallel.zero}{', with the optimiser on the host' * parallel.offload}"
+    elif mesh.world.size > 1:
         layers = " ".join(str(len(span)) for span in stage_spans(run.recipe))
         facts["layout"] = f"pp {parallel.pp} (layers {layers}), ep {parallel.ep}, {mesh.matrices.shards.size} shards"
     for index, stage in enumerate(curriculum.stages):

@@ -22,6 +22,7 @@ from k3train.train.batches import MicroBatch, Work, total_work
 from k3train.train.engine import Engine
 from k3train.train.graphs import Graphs
 from k3train.train.parts import build_parts
+from k3train.train.zero import ZeroEngine
 
 
 class Outcome(NamedTuple):
@@ -41,14 +42,15 @@ class Trainer:
         self.recipe, self.mesh, self.dtype = recipe, mesh, dtype
         self.parts, self.pipeline = build_parts(recipe, mesh)
         roots = self.pipeline.stages if mesh.pipeline.size > 1 else self.parts
-        self.engine = Engine(self.parts, roots, mesh, dtype, recipe.run.seed)
-        self.optimizer = Optimizer(recipe.optim, self.engine.buckets, dtype)
+        native = recipe.parallel.engine == "native"
+        self.engine = (Engine if native else ZeroEngine)(self.parts, roots, mesh, dtype, recipe)
+        self.optimizer = Optimizer(recipe.optim, self.engine.buckets, dtype, mesh.device)
         modules = [named for part in self.parts for named in part.named_modules()]
         self.moes = {name: module for name, module in modules if isinstance(module, LatentMoe)}
         self.mlas = {name: module for name, module in modules if isinstance(module, Mla)}
         on_kernels = mesh.device.type == "cuda" and path_for(mesh.device, dtype) != "reference"
         silent = mesh.experts.replicas.size == mesh.world.size  # a micro-batch then needs no other rank, unless by cp
-        self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels and silent)
+        self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels and silent and native)
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
 
     def step(self, micros: Sequence[MicroBatch], lr: float | None) -> Outcome:
@@ -99,14 +101,14 @@ class Trainer:
             return
         if not (replayable := training and micros[0].context.group.size == 1):
             self.graphs.free()
-        for micro in micros:
+        for count, micro in enumerate(micros, 1):
             key = (micro.columns.shape, micro.row, micro.whole_rows, micro.activations) if replayable else None
-            self.graphs.run(key, partial(self._micro_batch, micro), micro.columns)
+            self.graphs.run(key, partial(self._micro_batch, micro, count == len(micros)), micro.columns)
 
-    def _micro_batch(self, micro: MicroBatch, columns: Tensor) -> None:
+    def _micro_batch(self, micro: MicroBatch, last: bool, columns: Tensor) -> None:
         loss = self.parts[0](*micro.arguments(columns))
         if loss.requires_grad:
-            loss.backward()
+            self.engine.backward(loss, last)
         self.loss += loss.detach()
 
     def _extremes(self) -> Tensor:
