@@ -18,12 +18,12 @@ from k3train.data.prepare import page, tokenizer_files
 from k3train.data.prepare.assemble import assemble
 from k3train.data.prepare.catalog import Catalog
 from k3train.data.prepare.dedup import deduplicate
-from k3train.data.prepare.filters import scorer_files
 from k3train.data.prepare.imported import TOKEN_FORMATS
 from k3train.data.prepare.inputs import LOCK, Input, find_input, installed_python
 from k3train.data.prepare.parts import Part, divide
 from k3train.data.prepare.readers import read
 from k3train.data.prepare.report import account
+from k3train.data.prepare.scorer import scorer_files
 from k3train.data.prepare.shard import Shard, write_shard
 from k3train.data.prepare.split import hold_out
 from k3train.data.prepare.tokenizer import Tokenizer

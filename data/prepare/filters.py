@@ -1,9 +1,5 @@
 """Decides, for a batch of documents, which to drop and which stretches to cut out of the others."""
 
-import inspect
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from pkgutil import resolve_name
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +9,8 @@ from k3train.data.arrays import bounds, flatten, stretches, unflatten
 from k3train.data.config import DataConfig
 from k3train.data.prepare import segments, truncation
 from k3train.data.prepare.boundaries import fit_run, second_round
+from k3train.data.prepare.scorer import scores
 from k3train.data.prepare.shingles import MinHash, shingle, signatures, windows
-from k3train.errors import UserError, require
 
 WORTH_KEEPING = 8
 """A document with this many clean segments in a row stays, however much junk is cut out of it."""
@@ -60,8 +56,10 @@ def filter_batch(texts: pa.LargeBinaryArray, config: DataConfig) -> Filtered:
     for document in np.flatnonzero(~signed.any(axis=1)):  # no shingles: it may be all white space
         if not texts[document].as_py().strip():
             reasons[document] = "empty"
-    if config.scorer:
-        _score(texts, reasons, config.scorer, config.min_score)
+    if config.scorer and (left := [document for document, reason in enumerate(reasons) if not reason]):
+        is_good = scores(config.scorer, texts.take(left).cast(pa.large_string()).to_pylist()) >= config.min_score
+        for document in np.compress(~is_good, left):
+            reasons[document] = "scorer"
     return Filtered(texts, reasons, cuts, signed)
 
 
@@ -134,26 +132,3 @@ def _without(data: np.ndarray, edges: np.ndarray, cuts: list[Cut]) -> pa.LargeBi
     kept = np.concatenate([data[start:stop] for start, stop in zip(points[::2], points[1::2], strict=True)])
     removed = np.bincount([cut.document for cut in cuts], [len(cut.text) for cut in cuts], len(edges) - 1)
     return unflatten(kept, edges - bounds(removed.astype(np.int64)))
-
-
-def load_scorer(name: str) -> Callable[[list[str]], Sequence[float]]:
-    try:
-        return resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(f"Cannot load scorer={name}: {error}. Use module:function, on PYTHONPATH.") from None
-
-
-def scorer_files(name: str) -> list[Path]:
-    """The file of the module that defines the scorer, if it has one."""
-    file = getattr(inspect.getmodule(load_scorer(name)), "__file__", None)
-    return [Path(file)] if file else []
-
-
-def _score(texts: pa.LargeBinaryArray, reasons: list[str | None], scorer: str, least: float) -> None:
-    documents = [document for document, reason in enumerate(reasons) if not reason]
-    if documents:
-        scores = load_scorer(scorer)(texts.take(documents).cast(pa.large_string()).to_pylist())
-        require(np.shape(scores) == (len(documents),), f"scorer={scorer} must return one number for each text.")
-        for document, score in zip(documents, scores, strict=True):
-            if not score >= least:
-                reasons[document] = "scorer"

@@ -85,6 +85,7 @@ def _list(location: str) -> tuple[fs.FileSystem, list[File]]:
         pattern = path[len(root) + 1 :]
     selector = fs.FileSelector(root or "/", allow_not_found=True, recursive="/" in pattern or "**" in pattern)
     listed = {info.path[len(root) + 1 :]: info for info in filesystem.get_file_info(selector)}
+    require(LOCK not in listed, f"{location} is a token store and not documents: train on it with data.path=.")
     stores = tuple(name.removesuffix(LOCK) for name, info in listed.items() if info.base_name == LOCK)
     return filesystem, [
         File(info.path, name, info.size, info.mtime_ns)

@@ -4,12 +4,13 @@ from html import escape
 from typing import Any
 
 STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em; color: #222 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 80em; margin: 2em auto; padding: 0 1em; color: #222 }
 table { border-collapse: collapse } th, td { padding: .2em .8em; text-align: right; border-bottom: 1px solid #ddd }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
+th:first-child, td:first-child { text-align: left; padding-left: 0; overflow-wrap: anywhere; min-width: 7em }
+td:has(.bars) { width: 60% }
 pre { background: #f4f4f4; padding: .6em; margin: .2em 0 .8em; white-space: pre-wrap; overflow-wrap: anywhere }
 .bars { display: flex; gap: 2px; align-items: end; font-size: 11px; text-align: center }
-.bars > div { width: 2.9em } .bars i { display: block; background: #3b6ea5 } summary { cursor: pointer }
+.bars > div { flex: 1; min-width: 0; max-width: 3.2em } .bars i { display: block; background: #3b6ea5 } summary { cursor: pointer }
 """
 
 

@@ -150,7 +150,7 @@ def _json_record(line: bytes, file: File, config: DataConfig) -> dict[str, Any]:
     except UnicodeError as error:
         return {"source": file.source, "problem": _not_text(error)}
     except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", error)
+        reason = str(error).partition(": line ")[0].removesuffix(" starting at")
         return {"source": file.source, "problem": f"not JSON: {reason} (JSONL has one object on each line)"}
 
 

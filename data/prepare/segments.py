@@ -143,7 +143,7 @@ def judge(c: Counts) -> list[Rule]:
     escaped = (c.digits + c.hex_letters > 0.6 * c.visible) & (c.hex_letters > 0.95 * c.letters) & unspaced
     hex_dump = (hexadecimal | escaped) & (c.hex_letters > 0.1 * c.visible) & (c.separators < 0.03 * c.visible)
     has_numbers = judged & (c.digits > 0.08 * c.visible)
-    is_flat = 2 * c.code_lines <= c.lines
+    is_flat = 2 * c.code_lines <= c.lines  # code may be numeric and repetitive, so weak evidence spares it
     unpronounceable = (c.letters > np.maximum(0.92 * c.visible, 500)) & (c.vowels + c.non_ascii < 0.27 * c.letters)
     no_sentences = (
         in_ascii

@@ -156,6 +156,8 @@ def test_a_users_scorer_drops_documents(tmp_path):
     assert (texts(store), dropped(store)[0]["reason"]) == (["One.", "Two.", "Six."], "scorer")
     with pytest.raises(UserError, match="Cannot load scorer"):
         prepared(path, scorer=f"{__name__}:missing")
+    with pytest.raises(UserError, match="not a function"):
+        prepared(path, scorer="json")
     with pytest.raises(UserError, match="one number for each"):
         prepared(path, scorer="builtins:len")
 

@@ -89,6 +89,8 @@ def test_a_stray_text_file_does_not_turn_records_into_text(tmp_path):
 def test_a_store_inside_the_input_is_not_read_as_input(tmp_path):
     write_jsonl(tmp_path / "a.jsonl", TEXTS)
     assert prepared(tmp_path, tmp_path / "store").fingerprint == prepared(tmp_path, tmp_path / "store").fingerprint
+    with pytest.raises(UserError, match="is a token store"):
+        prepared(tmp_path / "store")
 
 
 def test_a_repository_is_one_document(tmp_path):
