@@ -18,7 +18,9 @@ from tests.support import logged, tiny, write_corpus
 def survive_kills(kills, folder, seed=0):
     """Returns how many of the kills came in the middle of a save, and the step that the run had reached by the last."""
     corpus, generator, mid_save = write_corpus(folder / "words.jsonl"), random.Random(seed), 0
-    stages = ",".join(f"{{length:{length},batch:128,tokens:{128 * (2 * kills + 6)}}}" for length in (16, 32))
+    stages = ",".join(
+        f"{{length:{n},batch:128,tokens:{128 * (share * kills + 10)}}}" for n, share in ((16, 1), (32, 4))
+    )
     settings = [f"data.path={corpus}", f"curriculum.stages=[{stages}]", "model.layers=2", "checkpoint.every=1"]
     settings += ["parallel.ep=2", "parallel.cp=[1,2]", "parallel.shard=0", "eval.tokens=128"]
     whole, killed = (tiny(*settings, f"run.dir={folder / name}") for name in ("whole", "killed"))
@@ -26,14 +28,16 @@ def survive_kills(kills, folder, seed=0):
     partial, config = folder / "killed/checkpoints/partial", folder / "killed/config.yaml"
     for _ in range(kills):
         config.unlink(missing_ok=True)
-        stale = modified(partial)
         with launched(4, pretrain, killed) as (ranks, _):
             wait_for(config.exists, ranks)  # it has resumed
+            start, steps = max(saved_steps(config.parent), default=0), generator.randrange(4)
+            wait_for(lambda goal=start + steps: max(saved_steps(config.parent), default=0) >= goal, ranks)
+            stale = modified(partial)
             if generator.random() < 0.5:
                 wait_for(lambda stale=stale: modified(partial) not in (False, stale), ranks)
                 time.sleep(generator.uniform(0, 0.02))
             else:
-                time.sleep(generator.uniform(0, 0.6))
+                time.sleep(generator.uniform(0, 0.3))
             generator.shuffle(ranks)
         mid_save += modified(partial) not in (False, stale)
     resumed = max(saved_steps(folder / "killed"), default=0)
