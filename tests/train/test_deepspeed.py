@@ -101,7 +101,7 @@ def test_initial_weights_skipped_batches_and_resuming_exactly(recipe, tmp_path):
     pretrain(recipe("first", "optim.kind=muon", "run.stop_step=2"))
     settings = (f"run.init_from={tmp_path / 'first'}", "run.skip=[[2,2],[4,4]]")
     pretrain(native := recipe("native", *settings))
-    whole, resumed = (recipe(name, *settings, *ZERO_2) for name in ("whole", "resumed"))
+    whole, resumed = (recipe(name, *settings, *ZERO_2, OFFLOAD) for name in ("whole", "resumed"))
     on_ranks(3, train, [(whole, None), (resumed, step_folder(tmp_path / "whole", 2))])
     assert_same_end(whole, native)
     assert_equal(last_state(resumed), last_state(whole))
