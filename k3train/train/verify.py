@@ -4,6 +4,7 @@ In fp64 both sides simply train. In lower precision, rounding flips near-ties be
 the layout replays the one process's routes, and its update is checked from the one process's gradient.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,10 +22,12 @@ from k3train.parallel.mesh import Mesh
 from k3train.train.batches import Reader, stage_batches
 from k3train.train.replay import share_routes
 from k3train.train.setup import prepared
-from k3train.train.trainer import Trainer
+from k3train.train.trainer import Outcome, Trainer
 
 # The largest error over the largest value; for bf16, relative RMS.
 LIMITS = {torch.float64: 1e-9, torch.float32: 1e-5, torch.bfloat16: 0.02}
+
+Pairs = dict[str, tuple[Tensor, ...]]  # by name: what was found, and what was expected
 
 
 class Difference(NamedTuple):
@@ -65,65 +68,64 @@ def report(differences: Sequence[Difference]) -> str:
 
 
 class Pair:
+    """The two trainers. Each comparison is of what the layout found with what the one process did."""
+
     def __init__(self, alone: Trainer, layout: Trainer) -> None:
-        self.alone, self.layout, self.exact = alone, layout, alone.dtype == torch.float64
+        self.alone, self.layout = alone, layout
 
     def step(self, step: int, stage: int, read: Reader) -> list[Difference]:
-        alone, layout = self.alone, self.layout
-        if not self.exact:
+        alone, layout, exact = self.alone, self.layout, self.alone.dtype == torch.float64
+        if not exact:
             share_routes(alone, layout, stage)
         expected, found = (t.gradients(stage_batches(t.recipe, stage, t.mesh, read)) for t in (alone, layout))
-        figures = {
-            name: torch.tensor([getattr(o, name) for o in (found, expected)], dtype=torch.float64)
-            for name in ("loss", "grad_norm")
-        }
-        pairs = {("figure", name): (both[0], both[1]) for name, both in figures.items()}
-        pairs |= {("gradient", n): (x, self._part(alone.engine.grads, n)) for n, x in layout.engine.grads.items()}
-        differences = self._compare(step, pairs)
+        figures = torch.tensor([[o.loss, o.grad_norm] for o in (found, expected)], dtype=torch.float64)
+        differences = self._compare(step, "figure", {"loss": (*figures[:, 0],), "grad_norm": (*figures[:, 1],)})
+        differences += self._compare(step, "gradient", self._beside(layout.engine.grads, alone.engine.grads))
+        return differences + (
+            self._update_apart(step, found, expected) if exact else self._update_alike(step, expected)
+        )
 
-        before = {name: 0 if self.exact else master.clone() for name, master in layout.engine.masters.items()}
-        if not self.exact:
-            # Some GPU sums have no fixed order, so the ranks' single processes would drift apart unless they agree.
-            expected = layout.mesh.world.collect(expected)[0]
-            for bucket in alone.engine.buckets:
-                layout.mesh.world.max_(bucket.grad)
-            self._adopt(layout.engine.grads, alone.engine.grads)
+    def _update_apart(self, step: int, found: Outcome, expected: Outcome) -> list[Difference]:
+        alone, layout = self.alone, self.layout
         alone.update(expected, alone.recipe.optim.lr)
-        layout.update(found if self.exact else expected, alone.recipe.optim.lr)
-        pairs = {
-            ("weight" if self.exact else "update", name): (
-                master - before[name],
-                self._part(alone.engine.masters, name) - before[name],
-            )
-            for name, master in layout.engine.masters.items()
-        }
-        if self.exact:
-            pairs |= {("router bias", name): (moe.bias, alone.moes[name].bias) for name, moe in layout.moes.items()}
-        differences += self._compare(step, pairs)
-        if not self.exact:
-            self._adopt(layout.engine.masters, alone.engine.masters)
-            layout.engine.refresh_weights()
-        return differences
+        layout.update(found, alone.recipe.optim.lr)
+        weights = self._beside(layout.engine.masters, alone.engine.masters)
+        biases: Pairs = {name: (moe.bias, alone.moes[name].bias) for name, moe in layout.moes.items()}
+        return self._compare(step, "weight", weights) + self._compare(step, "router bias", biases)
 
-    def _part(self, whole: dict[str, Tensor], name: str) -> Tensor:
-        return self.layout.engine.stored(name, whole[name])
+    def _update_alike(self, step: int, outcome: Outcome) -> list[Difference]:
+        """Both update from the one process's gradient, and go on from its weights."""
+        alone, layout, world = self.alone, self.layout, self.layout.mesh.world
+        # Some GPU sums have no fixed order, so the ranks' single processes would drift apart unless they agree.
+        outcome = world.collect(outcome)[0]
+        for bucket in alone.engine.buckets:
+            world.max_(bucket.grad)
+        for grad, expected in self._beside(layout.engine.grads, alone.engine.grads).values():
+            grad.copy_(expected)
+        before = {name: master.clone() for name, master in layout.engine.masters.items()}
+        for trainer in (alone, layout):
+            trainer.update(outcome, alone.recipe.optim.lr)
+        masters = self._beside(layout.engine.masters, alone.engine.masters)
+        updates = {name: tuple(master - before[name] for master in both) for name, both in masters.items()}
+        for master, expected in masters.values():
+            master.copy_(expected)
+        layout.engine.refresh_weights()
+        return self._compare(step, "update", updates)
 
-    def _adopt(self, parts: dict[str, Tensor], whole: dict[str, Tensor]) -> None:
-        for name, part in parts.items():
-            part.copy_(self._part(whole, name))
+    def _beside(self, parts: dict[str, Tensor], wholes: dict[str, Tensor]) -> Pairs:
+        return {name: (part, self.layout.engine.stored(name, wholes[name])) for name, part in parts.items()}
 
-    def _compare(self, step: int, pairs: dict[tuple[str, str], tuple[Tensor, Tensor]]) -> list[Difference]:
+    def _compare(self, step: int, kind: str, pairs: Pairs) -> list[Difference]:
+        """Each rank measures its parts, and all combine the measures."""
         limit, order = LIMITS[self.alone.dtype], 2 if self.alone.dtype == torch.bfloat16 else torch.inf
         mine = [
-            (key, [torch.linalg.vector_norm(x.double(), order).item() for x in (found - expected, expected)])
-            for key, (found, expected) in pairs.items()
+            (name, [torch.linalg.vector_norm(x.double(), order).item() for x in (found - expected, expected)])
+            for name, (found, expected) in pairs.items()
             if found.numel()
         ]
-        norms: dict[tuple[str, str], list[list[float]]] = {}
-        for key, both in chain(*self.layout.mesh.world.collect(mine)):
-            norms.setdefault(key, []).append(both)
+        norms = defaultdict(list)
+        for name, both in chain(*self.layout.mesh.world.collect(mine)):
+            norms[name].append(both)
+        totals = {name: np.linalg.norm(parts, order, axis=0) for name, parts in norms.items()}
         with np.errstate(divide="ignore"):
-            totals = {key: np.linalg.norm(parts, order, axis=0) for key, parts in norms.items()}
-            return [
-                Difference(step, *key, float(error and error / size), limit) for key, (error, size) in totals.items()
-            ]
+            return [Difference(step, kind, name, float(e and e / size), limit) for name, (e, size) in totals.items()]

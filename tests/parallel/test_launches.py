@@ -1,5 +1,6 @@
 """Whole runs on several ranks: under torchrun, across nodes, restarted, and resumed on another layout."""
 
+import shutil
 import subprocess
 import sys
 
@@ -63,16 +64,18 @@ def test_torchrun_restarts_after_a_rank_dies(corpus, tmp_path):
 
 
 def test_a_run_moves_between_layouts(corpus, tmp_path):
-    stages = "curriculum.stages=[{length:16,batch:128,tokens:256},{length:64,batch:192,tokens:768}]"
+    stages = "curriculum.stages=[{length:16,batch:128,tokens:256},{length:64,batch:192,tokens:384}]"
 
     def recipe(folder, *settings):
         shape = ["precision=fp64", "model.layers=4", "eval.tokens=200"]
         return tiny(f"data.path={corpus}", f"run.dir={tmp_path / folder}", stages, *shape, *settings)
 
     pretrain(recipe("alone"))
-    on_ranks(8, pretrain, recipe("moved", *ALL_AXES, "parallel.shard=0", "run.stop_step=1"))
-    on_ranks(3, pretrain, recipe("moved", "parallel.cp=[1,3]", "parallel.shard=0", "run.stop_step=3"))
-    on_ranks(4, pretrain, recipe("moved", "parallel.ep=4", "parallel.shard=2", "run.stop_step=5"))
-    pretrain(recipe("moved"))
-    for moved, alone in zip(logged(tmp_path / "moved", *RESULTS), logged(tmp_path / "alone", *RESULTS), strict=True):
-        assert moved == pytest.approx(alone, rel=1e-10)
+    on_ranks(8, pretrain, recipe("8", *ALL_AXES, "parallel.shard=0", "run.stop_step=1"))
+    layouts = {1: [], 3: ["parallel.cp=[1,3]", "parallel.shard=0"], 4: ["parallel.ep=4", "parallel.shard=2"]}
+    for ranks, settings in layouts.items():
+        moved = shutil.copytree(tmp_path / "8", tmp_path / str(ranks))
+        on_ranks(ranks, pretrain, recipe(moved, *settings))
+        assert logged(moved, *RESULTS) == [
+            pytest.approx(row, rel=1e-10) for row in logged(tmp_path / "alone", *RESULTS)
+        ]

@@ -19,7 +19,7 @@ from k3train.train.setup import started
 from k3train.train.trainer import Outcome, Trainer
 from tests.ops.compare import needs_gpu
 from tests.ranks import on_ranks
-from tests.support import logged, tiny
+from tests.support import ROOT, logged, tiny
 
 RESULTS = ("step", "loss", "grad_norm", "lr", "val_loss")
 
@@ -56,6 +56,15 @@ def test_resuming_is_bit_identical(finished, recipe, tmp_path):
     assert logged(tmp_path, *RESULTS) == logged(finished, *RESULTS)
     expected = saved(finished)
     assert all(torch.equal(x, expected[name]) for name, x in saved(tmp_path).items())
+
+
+def test_resuming_is_bit_identical_where_the_data_runs_out(recipe, tmp_path):
+    """The store has ten tokens, and a step takes ten."""
+    settings = [f"data.path={ROOT}/tests/data/stores/version-1", "curriculum.stages=[{length:5,batch:10,tokens:40}]"]
+    pretrain(recipe(*settings, f"run.dir={tmp_path}/whole"))
+    for stop in (1, 2, 4):
+        pretrain(recipe(*settings, f"run.stop_step={stop}"))
+    assert logged(tmp_path, *RESULTS) == logged(tmp_path / "whole", *RESULTS)
 
 
 def test_resuming_restores_the_rounded_weights(recipe, tmp_path):
