@@ -10,7 +10,8 @@ th:first-child, td:first-child { text-align: left; padding-left: 0; overflow-wra
 td:has(.bars) { width: 60% }
 pre { background: #f4f4f4; padding: .6em; margin: .2em 0 .8em; white-space: pre-wrap; overflow-wrap: anywhere }
 .bars { display: flex; gap: 2px; align-items: end; font-size: 11px; text-align: center }
-.bars > div { flex: 1; min-width: 0; max-width: 3.2em } .bars i { display: block; background: #3b6ea5 } summary { cursor: pointer }
+.bars > div { flex: 1; min-width: 0; max-width: 3.2em }
+.bars i { display: block; background: #3b6ea5 } summary { cursor: pointer }
 """
 
 

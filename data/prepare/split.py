@@ -116,7 +116,9 @@ def _scan(shard: Shard, first: int, in_training: np.ndarray, held_out: Path) -> 
     starts, hits, own = shard.starts(), [np.zeros(0, np.int64)], np.zeros_like(in_training)
     for low in range(0, starts[-1], CHUNK):
         places, found = _windows(shard.tokens(low, min(low + CHUNK + WINDOW_BYTES, starts[-1])))
-        own += np.diff(places.searchsorted((starts - low).clip(max=CHUNK)))
+        near = slice(int(owners(starts, low)), int(starts.searchsorted(low + CHUNK)) + 1)
+        counts = np.diff(places.searchsorted((starts[near] - low).clip(max=CHUNK)))
+        own[near.start : near.start + len(counts)] += counts
         likely = possible[found & (len(possible) - 1)]
         places, found = low + places[likely], found[likely]
         window, holder = hashes.searchsorted(found).clip(max=len(hashes) - 1), owners(starts, places)
