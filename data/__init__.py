@@ -4,7 +4,7 @@ from k3train.data.batch import Batch
 from k3train.data.cache import prepare_store
 from k3train.data.curriculum import Curriculum
 from k3train.data.held_out import held_out_batch, held_out_rows
-from k3train.data.loader import Loader
+from k3train.data.loader import Loader, Origin
 from k3train.data.store import TokenStore
 from k3train.data.supplies import Supply, shortages, supply
 
@@ -12,6 +12,7 @@ __all__ = [
     "Batch",
     "Curriculum",
     "Loader",
+    "Origin",
     "Supply",
     "TokenStore",
     "held_out_batch",

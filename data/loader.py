@@ -6,6 +6,7 @@ rows. All blocks but the last take the same number of tokens, so any block can b
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,18 @@ def synthetic_rows(stage: Stage, rows: int) -> int:
     return rows * round(stage.synthetic * 10**9) // 10**9
 
 
+def packed_rows(stage: Stage, steps: int) -> int:
+    """The rows of a stage's first steps that come from the store."""
+    return steps * stage.rows - synthetic_rows(stage, steps * stage.rows)
+
+
+class Origin(NamedTuple):
+    """Where the streams stood after this step, when the stage under way was changed. Later steps read on from there."""
+
+    step: int
+    places: list[int]
+
+
 class StageRows:
     """The packed rows of one stage. A `places` array holds one place in each pool's stream."""
 
@@ -50,10 +63,15 @@ class StageRows:
         block = min(index // self.block_rows, self.last_block)
         return self._block(block).row(index - block * self.block_rows)
 
+    def beyond(self, rows: int) -> np.ndarray:
+        """The nearest places that none of the first `rows` rows has read past: the end of their last block."""
+        blocks = -(-rows // self.block_rows)
+        return self.end if blocks > self.last_block else self._block_start(blocks)
+
     @cached_property
     def end(self) -> np.ndarray:
         """Where the next stage starts."""
-        return self._fill(self.last_block, self.last_rows)
+        return self._fill(self.last_block, self.last_rows) if self.last_rows else self.start
 
     def _make_block(self, block: int) -> Packing:
         if block == self.last_block:
@@ -122,11 +140,12 @@ class StageRows:
 
 
 class Loader:
-    def __init__(self, store: TokenStore, curriculum: Curriculum, seed: int) -> None:
+    def __init__(self, store: TokenStore, curriculum: Curriculum, seed: int, origin: Origin | None = None) -> None:
         self.store, self.curriculum, self.seed = store, curriculum, seed % 2**64  # NumPy takes no negative seed
         self.pools = make_pools(store, curriculum, self.seed)
         self.shares = [pool_shares(self.pools, curriculum, index) for index in range(len(curriculum.stages))]
-        self._stages: list[StageRows] = []
+        self.origin = origin or Origin(0, [0] * len(self.pools))
+        self._stages: dict[int, StageRows] = {}
         if any(stage.synthetic for stage in curriculum.stages):
             self._tasks = Tasks(store)
 
@@ -138,19 +157,30 @@ class Loader:
         chosen = [self._row(index, before + row) if row < stage.rows else None for row in rows]
         return collate(chosen, stage.length, self.store.vocabulary.token_bytes)
 
+    def origin_after(self, step: int) -> Origin:
+        """For a changed curriculum to go on from. It repeats nothing, and passes over the rest of this step's block."""
+        index = self.curriculum.stage_index(step)
+        rows = packed_rows(self.curriculum.stages[index], step - self.curriculum.steps_before[index])
+        return Origin(step, self._stage_rows(index).beyond(rows - self._before_origin(index)).tolist())
+
     def _row(self, index: int, row: int) -> Row:
         stage = self.curriculum.stages[index]
         made_up = synthetic_rows(stage, row)
         if synthetic_rows(stage, row + 1) == made_up:
-            return Row(self.store.tokens, *self._stage_rows(index).row(row - made_up))
+            return Row(self.store.tokens, *self._stage_rows(index).row(row - made_up - self._before_origin(index)))
         rng = np.random.default_rng([self.seed, index, row, SYNTHETIC_STREAM])
         sample = self._tasks.sample(stage.tasks[made_up % len(stage.tasks)], stage.length, rng)
         return Row(sample.tokens, np.array([0]), np.array([stage.length]))
 
+    def _before_origin(self, index: int) -> int:
+        return packed_rows(
+            self.curriculum.stages[index], max(self.origin.step - self.curriculum.steps_before[index], 0)
+        )
+
     def _stage_rows(self, index: int) -> StageRows:
-        for i in range(len(self._stages), index + 1):
-            stage = self.curriculum.stages[i]
-            start = self._stages[-1].end if i else np.zeros(len(self.pools), np.int64)
-            rows = stage.steps * stage.rows - synthetic_rows(stage, stage.steps * stage.rows)
-            self._stages.append(StageRows(self.pools, self.shares[i], start, rows, stage.length, [self.seed, i]))
+        if index not in self._stages:
+            stage, first = self.curriculum.stages[index], self.curriculum.steps_before[index] < max(self.origin.step, 1)
+            start = np.array(self.origin.places, np.int64) if first else self._stage_rows(index - 1).end
+            rows, seed = packed_rows(stage, stage.steps) - self._before_origin(index), [self.seed, index]
+            self._stages[index] = StageRows(self.pools, self.shares[index], start, rows, stage.length, seed)
         return self._stages[index]

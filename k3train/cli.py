@@ -24,8 +24,9 @@ def run(main: Callable[[list[str]], None], usage: str | None) -> None:
     except (UserError, OSError) as error:
         if isinstance(error, OSError) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
+        message = str(error) if isinstance(error, UserError) else f"{error}. Free some space, and run the same again."
         if int(os.environ.get("LOCAL_RANK", 0)):
             time.sleep(10)  # if the first rank met the same error, it speaks for all and torchrun ends this one
         if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun closes its own output with this
-            Path(report).write_text(json.dumps({"message": str(error), "timestamp": int(time.time())}))
-        sys.exit(f"error: {error}")
+            Path(report).write_text(json.dumps({"message": message, "timestamp": int(time.time())}))
+        sys.exit(f"error: {message}")

@@ -86,21 +86,28 @@ def _read(path: Path) -> Checkpoint:
 
 
 def _damage(path: Path, ranks: Group | None) -> str | None:
-    """What is wrong with this checkpoint. The ranks share the reading."""
+    """What is wrong with this checkpoint. The ranks share the reading, and all get one verdict."""
+    try:
+        found = _first_fault(path, slice(ranks.rank, None, ranks.size) if ranks else slice(0))
+    except OSError as error:
+        found = f"{error.filename or path} cannot be read ({error.strerror})"
+    return next(filter(None, (ranks or ALONE).collect(found)), None)
+
+
+def _first_fault(path: Path, share: slice) -> str | None:
     try:
         manifest = _read(path).manifest
-        version, files, seal = manifest["version"], manifest["files"], manifest.pop("checksum")
-    except (OSError, ValueError, LookupError, TypeError):
-        return f"{path / MANIFEST} is missing or unreadable"
+        sealed = manifest.pop("checksum") == manifest_checksum(manifest)
+    except (ValueError, LookupError, TypeError):
+        sealed = False
+    if not sealed:
+        return f"{path / MANIFEST} is truncated or altered"
+    version, files = manifest["version"], manifest["files"]
     require(version <= VERSION, f"{path} is in format {version}, from a newer k3train: upgrade to use it.")
-    if seal != manifest_checksum(manifest):
-        return f"{path / MANIFEST} is altered"
     if odd := files.keys() ^ {file.name for file in path.glob("*.safetensors")}:
         return f"{path / min(odd)} {'is missing' if min(odd) in files else 'does not belong there'}"
-    if ranks is None:
-        return None
-    altered = [name for name in sorted(files)[ranks.rank :: ranks.size] if checksum(path / name) != files[name]]
-    return next((f"{path / names[0]} is truncated or altered" for names in ranks.collect(altered) if names), None)
+    altered = (name for name in sorted(files)[share] if checksum(path / name) != files[name])
+    return next((f"{path / name} is truncated or altered" for name in altered), None)
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:

@@ -2,7 +2,9 @@
 
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
+from typing import TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -22,10 +24,27 @@ def short(number: float) -> str:
     return f"{number:.0f}"
 
 
+class Screen:
+    """Standard output, whose loss to a closed pipe or a dropped connection must not end a run before it has saved."""
+
+    def __init__(self) -> None:
+        self.stream = sys.stdout
+        self.encoding, self.isatty = self.stream.encoding, self.stream.isatty
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self.stream.write(text)
+            self.stream.flush()
+
+    def flush(self) -> None:
+        """`write` has."""
+
+
 class Display:
     def __init__(self, curriculum: Curriculum) -> None:
         self.curriculum = curriculum
-        self.console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120)
+        width = None if sys.stdout.isatty() else 120
+        self.console = Console(file=cast(TextIO, Screen()), markup=False, highlight=False, emoji=False, width=width)
         self.bar = Progress(BarColumn(None), TextColumn("{task.description}"), console=self.console, expand=True)
         self.task = self.bar.add_task("starting", total=curriculum.tokens)
         self.printed_at = -float("inf")

@@ -8,17 +8,18 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from uuid import uuid4
 
 from omegaconf import OmegaConf
 
-from k3train.config.recipe import Recipe
-from k3train.data import Curriculum, TokenStore
-from k3train.errors import require
+from k3train.config.recipe import CurriculumConfig, Recipe
+from k3train.data import Curriculum, Loader, Origin, TokenStore
+from k3train.errors import UserError, require
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 from k3train.train.checkpoint import Checkpoint, saved_steps
+from k3train.train.saving import flush_to_disk
 
 LAUNCHES = "launches.json"
 
@@ -62,6 +63,7 @@ def identity(recipe: Recipe, store: TokenStore, step: int) -> dict[str, Any]:
     facts |= {"run.seed": recipe.run.seed, "the fingerprint of the data and its tokeniser": store.fingerprint}
     facts["optim.kind"] = recipe.optim.kind
     facts["run.skip so far"] = [[first, min(last, step)] for first, last in recipe.run.skip if first <= step]
+    facts["the set of row lengths, which orders the data,"] = sorted({stage.length for stage in curriculum.stages})
     for index, (stage, before) in enumerate(zip(curriculum.stages, curriculum.steps_before, strict=False)):
         if step > before:
             name = f"curriculum.stages.{index}"
@@ -77,8 +79,18 @@ def require_same_run(checkpoint: Checkpoint, recipe: Recipe, store: TokenStore) 
     require(
         not (changed := changes(saved, {name: now.get(name) for name in saved})),
         f"{checkpoint.path} is of another run: {'; '.join(changed)}. Undo that to resume it (config.yaml has its "
-        "settings), or set another run.dir.",
+        f"settings, and its data was {checkpoint.manifest['store']}), or set another run.dir.",
     )
+
+
+def resumed_loader(checkpoint: Checkpoint, loader: Loader) -> Loader:
+    """A new budget or mixture would lay the stage under way out afresh, so it then reads on from what was used."""
+    saved = OmegaConf.merge(CurriculumConfig, checkpoint.manifest["recipe"]["curriculum"])
+    before = Curriculum(cast(CurriculumConfig, OmegaConf.to_object(saved)).stages)
+    index, origin = before.stage_index(checkpoint.step), Origin(*checkpoint.manifest["data_origin"])
+    if before.stages[index] != loader.curriculum.stages[index]:
+        origin = Loader(loader.store, before, loader.seed, origin).origin_after(checkpoint.step)
+    return Loader(loader.store, loader.curriculum, loader.seed, origin) if origin.step else loader
 
 
 def changes(old: Any, new: Any, name: str = "") -> list[str]:
@@ -106,11 +118,15 @@ def record_launch(recipe: Recipe, resumed: Checkpoint | None, ranks: int) -> Non
 
 
 def _launches(folder: Path) -> list[dict[str, Any]]:
-    return json.loads((folder / LAUNCHES).read_bytes()) if (folder / LAUNCHES).exists() else []
+    try:
+        return json.loads((folder / LAUNCHES).read_bytes()) if (folder / LAUNCHES).exists() else []
+    except ValueError:
+        raise UserError(f"{folder / LAUNCHES} is damaged: delete it. The checkpoints do not need it.") from None
 
 
 def _replace(file: Path, text: str) -> None:
     """A kill or a full disk leaves the old file."""
     draft = file.with_suffix(".partial")
     draft.write_text(text, encoding="utf-8")
+    flush_to_disk(draft)
     draft.replace(file)

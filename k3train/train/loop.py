@@ -20,7 +20,8 @@ from k3train.train.summary import summary
 
 
 def pretrain(recipe: Recipe) -> None:
-    with started(recipe) as run, stop_requests(recipe, run.mesh) as stop_asked, _reporting(run) as report:
+    launched = time.monotonic()
+    with started(recipe) as run, stop_requests(recipe, run.mesh, launched) as stop_asked, _reporting(run) as report:
         for row in steps(run, stop_asked):
             report(row)
 
@@ -40,11 +41,11 @@ def steps(run: Run, stop_asked: Callable[[], bool]) -> Iterator[Row]:
         require(
             failures <= recipe.optim.max_skips,
             f"The gradient was not finite in steps {step - failures + 1} to {step}, so they changed nothing. "
-            f"Lower optim.lr, or pass over those batches with run.skip=[[{step - failures + 1},{step}]].",
+            f"Lower optim.lr, or pass over those batches with run.skip='{[*recipe.run.skip, [step - failures + 1, step]]}'.",
         )
         run.saver.raise_if_failed()
         stopping = stop_asked() or step == run.last_step
-        if stopping or step % recipe.checkpoint.every == 0 or step in (*run.stage_ends, *recipe.checkpoint.milestones):
+        if stopping or step in run.milestones or (step % recipe.checkpoint.every == 0 and not failures):
             run.save(step)
         if stopping:
             break

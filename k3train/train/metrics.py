@@ -2,10 +2,11 @@
 
 import json
 import math
+import re
 import sys
 import time
 from dataclasses import asdict
-from itertools import islice
+from itertools import takewhile
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
@@ -25,10 +26,9 @@ class Metrics:
                 file=sys.stderr,
             )
         self.file = path.open("ab", buffering=0)
-        # Steps after the checkpoint will be taken again, and a kill may have cut the last line short.
+        # Steps after the checkpoint will be taken again, and a crash may have left anything after it.
         with path.open("rb") as lines:
-            kept = (line for line in islice(lines, resumed_step) if line.endswith(b"\n"))
-            self.file.truncate(sum(len(line) for line in kept if json.loads(line)["step"] <= resumed_step))
+            self.file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= resumed_step, lines))))
         self.rows: SimpleQueue[Row | None] = SimpleQueue()
         self.tracker = Thread(target=_track, args=(recipe, self.rows), daemon=True)
         if recipe.wandb.mode != "disabled":
@@ -45,6 +45,11 @@ class Metrics:
         if self.tracker.is_alive():
             self.rows.put(None)
             self.tracker.join(timeout=60)
+
+
+def _step_of(line: bytes) -> float:
+    whole = re.fullmatch(rb'{"step": (\d+),.*}\n', line)
+    return int(whole[1]) if whole else math.inf
 
 
 def _track(recipe: Recipe, rows: SimpleQueue[Row | None]) -> None:

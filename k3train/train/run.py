@@ -14,7 +14,7 @@ from k3train.optim.schedule import learning_rate
 from k3train.parallel.mesh import Mesh
 from k3train.train.batches import MicroBatch, stage_batches
 from k3train.train.checkpoint import newest_whole
-from k3train.train.folder import identity, record_launch, require_same_run
+from k3train.train.folder import identity, record_launch, require_same_run, resumed_loader
 from k3train.train.init_from import load_initial
 from k3train.train.metrics import Row
 from k3train.train.peak import peak_flops
@@ -30,6 +30,7 @@ class Run:
         self.folder = Path(recipe.run.dir)
         self.curriculum = Curriculum(recipe.curriculum.stages)
         self.stage_ends = self.curriculum.steps_before[1:]
+        self.milestones = {*self.stage_ends, *recipe.checkpoint.milestones}
         self.last_step = min(recipe.run.stop_step or self.curriculum.steps, self.curriculum.steps)
         self.counts = count(recipe.model)
         self.peak_flops, self.peak_source = peak_flops(mesh.device, dtype)
@@ -37,6 +38,7 @@ class Run:
         self.resumed_step = self.resumed.step if self.resumed else 0
         if self.resumed:
             require_same_run(self.resumed, recipe, store)
+            self.loader = resumed_loader(self.resumed, loader)
         self.trainer = Trainer(recipe, mesh, dtype)
         if self.resumed:
             self.resumed.load(self.trainer.state())
@@ -45,7 +47,7 @@ class Run:
             load_initial(Path(recipe.run.init_from).expanduser(), self.trainer)
         if mesh.leads:
             record_launch(recipe, self.resumed, mesh.world.size)
-        self.saver = Saver(self.folder, self.trainer.state(), mesh.background, self._kept)
+        self.saver = Saver(self.folder, self.trainer.state(), mesh.background, recipe.checkpoint.keep)
 
     def lr(self, step: int) -> float | None:
         """None for a step that `run.skip` leaves out."""
@@ -85,9 +87,11 @@ class Run:
         return {"val_loss": loss / work.labels, "val_bpb": loss / math.log(2) / max(work.text_bytes, 1)}
 
     def save(self, step: int) -> None:
-        facts = {"identity": identity(self.recipe, self.store, step), "store": str(self.store.folder.absolute())}
-        self.saver.save(step, facts | {"recipe": asdict(self.recipe)})
-
-    def _kept(self, steps: list[int]) -> set[int]:
-        config = self.recipe.checkpoint
-        return {*steps[-config.keep :], *self.stage_ends, *config.milestones}
+        facts = {
+            "for_good": step in self.milestones,
+            "identity": identity(self.recipe, self.store, step),
+            "store": str(self.store.folder.absolute()),
+            "data_origin": self.loader.origin,
+            "recipe": asdict(self.recipe),
+        }
+        self.saver.save(step, facts)

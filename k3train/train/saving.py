@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable
+import sys
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -18,16 +18,22 @@ from torch.distributed.tensor import DTensor
 
 from k3train.errors import UserError
 from k3train.parallel.group import Group
-from k3train.train.checkpoint import MANIFEST, VERSION, checksum, manifest_checksum, saved_steps, step_folder
+from k3train.train.checkpoint import (
+    MANIFEST,
+    VERSION,
+    checksum,
+    manifest_checksum,
+    open_checkpoint,
+    saved_steps,
+    step_folder,
+)
 from k3train.train.rows import Rows
 
 
 class Saver:
-    def __init__(
-        self, run_folder: Path, state: dict[str, Tensor], group: Group, kept: Callable[[list[int]], set[int]]
-    ) -> None:
-        """`group` must serve nothing else. `kept` picks, from the saved steps, those that stay on disk."""
-        self.run_folder, self.state, self.group, self.kept = run_folder, state, group, kept
+    def __init__(self, run_folder: Path, state: dict[str, Tensor], group: Group, keep: int) -> None:
+        """`group` must serve nothing else. The newest `keep` checkpoints stay, and those saved `for_good`."""
+        self.run_folder, self.state, self.group, self.keep = run_folder, state, group, keep
         self.parts = {name: x.to_local() if isinstance(x, DTensor | Rows) else x for name, x in state.items()}
         self.copies: dict[str, Tensor] = {}
         self.thread = ThreadPoolExecutor(1)
@@ -60,10 +66,19 @@ class Saver:
             shutil.rmtree(writer.partial, ignore_errors=True)
             cause = next(iter(error.failures.values()))[0]
             raise UserError(f"{folder} could not be saved: {cause}. Earlier checkpoints are whole.") from None
-        if self.group.rank == 0:
-            steps = saved_steps(self.run_folder)
-            for old in set(steps) - self.kept(steps):
-                shutil.rmtree(step_folder(self.run_folder, old).rename(writer.partial))  # a kill leaves no half of it
+        for old in saved_steps(self.run_folder)[: -self.keep] if self.group.rank == 0 else ():
+            _prune(step_folder(self.run_folder, old))
+
+
+def _prune(folder: Path) -> None:
+    """A link is the user's own. Anything else is renamed first, so that a kill leaves no half of a step-N."""
+    try:
+        if not (folder.is_symlink() or open_checkpoint(folder, readers=None).manifest["for_good"]):
+            folder.rename(folder.with_name(f"pruned-{folder.name}"))
+        for pruned in folder.parent.glob("pruned-*"):
+            shutil.rmtree(pruned)
+    except (OSError, UserError) as error:
+        print(f"warning: {folder} could not be pruned: {error}", file=sys.stderr)
 
 
 class ShardWriter(dcp.FileSystemWriter):
@@ -98,7 +113,7 @@ class ShardWriter(dcp.FileSystemWriter):
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
         manifest = self.manifest | {"files": dict(result.storage_data for rank in results for result in rank)}
         (self.partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}, indent=1))
-        flush_to_disk(self.partial / MANIFEST, self.partial)
+        flush_to_disk(self.partial / MANIFEST, self.partial, *self.folder.parents[1].glob("metrics.jsonl"))
         flush_to_disk(self.partial.rename(self.folder).parent)
 
 

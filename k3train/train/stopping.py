@@ -12,14 +12,17 @@ import torch
 from k3train.config.recipe import Recipe
 from k3train.parallel.mesh import Mesh
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 STOP_FILE = "STOP"
 
 
 @contextmanager
-def stop_requests(recipe: Recipe, mesh: Mesh) -> Iterator[Callable[[], bool]]:
-    """Yields a question for all ranks to ask after each step. They get the same answer."""
-    deadline = time.monotonic() + 60 * (recipe.run.minutes or float("inf"))
+def stop_requests(recipe: Recipe, mesh: Mesh, launched: float) -> Iterator[Callable[[], bool]]:
+    """Yields a question for all ranks to ask after each step. They get the same answer.
+
+    `launched` is a reading of `time.monotonic`.
+    """
+    deadline = launched + 60 * (recipe.run.minutes or float("inf"))
     file, signalled = Path(recipe.run.dir, STOP_FILE), []
 
     def note(number: int, _: object) -> None:
@@ -38,13 +41,16 @@ def stop_requests(recipe: Recipe, mesh: Mesh) -> Iterator[Callable[[], bool]]:
         here = bool(signalled) or time.monotonic() > deadline or (mesh.leads and file.exists())
         return bool(mesh.world.max_(torch.tensor(int(here), device=mesh.device))) if mesh.world.size > 1 else here
 
-    before = [signal.signal(number, note) for number in SIGNALS]
+    heeded = [
+        number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    ]  # nohup
+    before = {number: signal.signal(number, note) for number in heeded}
     watch()
     try:
         yield asked
     finally:
         faulthandler.cancel_dump_traceback_later()
-        for number, handler in zip(SIGNALS, before, strict=True):
+        for number, handler in before.items():
             signal.signal(number, handler)
     if mesh.leads:
         file.unlink(missing_ok=True)

@@ -4,15 +4,19 @@ import errno
 import json
 import math
 import os
+import shlex
 import shutil
 import signal
 import time
+from collections import Counter
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 import pytest
 
 from k3train.config.load import load_recipe
+from k3train.data.loader import StageRows
 from k3train.errors import UserError
 from k3train.train import saving
 from k3train.train.checkpoint import VERSION, open_checkpoint, saved_steps
@@ -97,6 +101,65 @@ def test_the_newest_the_milestones_and_stage_ends_are_kept(recipe, tmp_path):
     assert saved_steps(tmp_path) == [5, 12, 14, 15]
 
 
+def test_what_was_saved_for_good_outlives_a_change_of_settings(recipe, tmp_path):
+    stages = "curriculum.stages=[{{length:16,batch:64,tokens:{}}}]".format
+    pretrain(recipe(stages(192), "checkpoint.milestones=[1]"))
+    pretrain(recipe(stages(448), "checkpoint.every=1", "checkpoint.keep=1"))
+    assert saved_steps(tmp_path) == [1, 3, 7]
+
+
+def test_pruning_leaves_links_alone(recipe, tmp_path):
+    pretrain(recipe("run.stop_step=1"))
+    (tmp_path / "checkpoints/step-1").rename(tmp_path / "moved")
+    (tmp_path / "checkpoints/step-1").symlink_to(tmp_path / "moved")
+    pretrain(recipe("run.stop_step=3", "checkpoint.every=1", "checkpoint.keep=1"))
+    assert saved_steps(tmp_path) == [1, 3]
+
+
+def test_a_crash_may_leave_anything_in_the_metrics(recipe, tmp_path):
+    pretrain(recipe("run.stop_step=2"))
+    with (tmp_path / "metrics.jsonl").open("ab") as file:
+        file.write(b"\0\0\0\n")
+    pretrain(recipe("run.stop_step=3"))
+    assert logged(tmp_path, "step") == [(1,), (2,), (3,)]
+
+
+def test_a_closed_pipe_does_not_end_the_run(recipe, tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with suppress(BrokenPipeError), os.fdopen(writer, "w") as pipe, monkeypatch.context() as patches:
+        patches.setattr("sys.stdout", pipe)
+        pretrain(recipe("run.stop_step=2"))
+    assert saved_steps(tmp_path) == [2]
+
+
+def test_the_advice_after_non_finite_steps_is_accepted(recipe, tmp_path, monkeypatch):
+    settings, gradients = ("checkpoint.every=1", "optim.max_skips=1", "run.stop_step=5"), Trainer.gradients
+    pretrain(recipe(*settings, "run.skip=[[1,1]]", "run.stop_step=2"))
+    monkeypatch.setattr(Trainer, "gradients", lambda *given: gradients(*given)._replace(grad_norm=math.nan))
+    with pytest.raises(UserError) as stop:
+        pretrain(recipe(*settings, "run.skip=[[1,1]]"))
+    monkeypatch.undo()
+    pretrain(recipe(*settings, *shlex.split(str(stop.value).rstrip("."))[-1:]))
+    assert [rate > 0 for (rate,) in logged(tmp_path, "lr")] == [False, True, False, False, True]
+
+
+@pytest.mark.parametrize("stops", [(20, 40), (7, 23)], ids=["at the stage's end", "in mid-stage"])
+def test_a_longer_stage_repeats_no_text(recipe, monkeypatch, stops):
+    read, row = Counter(), StageRows.row
+
+    def noted(rows, index):
+        pieces = row(rows, index)
+        read.update(place for start, size in zip(*pieces, strict=True) for place in range(start, start + size))
+        return pieces
+
+    monkeypatch.setattr(StageRows, "row", noted)
+    for budget, stop in [*zip((20, 40), stops, strict=True), (60, 45), (60, 50)]:
+        stages = f"curriculum.stages=[{{length:64,batch:512,tokens:{512 * budget}}}]"
+        pretrain(recipe(stages, f"run.stop_step={stop}", "model.layers=1", "eval.tokens=0"))
+    assert len(read) > 0.99 * 50 * 512 and max(read.values()) == 1
+
+
 def test_kills_at_random_moments(tmp_path):
     survive_kills(3, tmp_path)
 
@@ -131,6 +194,7 @@ def pretrain_with_event(recipe, event):
         return gradients(trainer, micros)
 
     Trainer.gradients = eventful
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     pretrain(recipe)
 
 
@@ -146,6 +210,10 @@ def interrupt(trainer):
     signal.raise_signal(signal.SIGINT)
 
 
+def hang_up(trainer):
+    signal.raise_signal(signal.SIGHUP)
+
+
 def leave_stop_file(trainer):
     Path(trainer.recipe.run.dir, "STOP").touch()
 
@@ -158,7 +226,7 @@ def hang(trainer):
     time.sleep(300)
 
 
-@pytest.mark.parametrize("event", [terminate, warn, interrupt, leave_stop_file])
+@pytest.mark.parametrize("event", [terminate, warn, interrupt, hang_up, leave_stop_file])
 def test_a_stop_request_on_one_rank_gives_one_save(recipe, tmp_path, event):
     on_ranks(2, pretrain_with_event, recipe(), event)
     assert saved_steps(tmp_path) == [3] == [len(logged(tmp_path))] and not (tmp_path / "STOP").exists()

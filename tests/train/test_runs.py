@@ -164,6 +164,7 @@ def test_ranks_share_one_folder_and_one_result(recipe, tmp_path):
     ("setting", "message"),
     [
         ("model.experts=6", "model.experts was 8 and is now 6"),
+        ("curriculum.stages.3.length=256", "row lengths.* was .*128.* and is now .*256"),
         ("run.seed=1", "run.seed was 0 and is now 1"),
         ("data.held_out_tokens=0", "fingerprint .* was"),
         ("curriculum.stages.0.batch=128", "curriculum.stages.0.batch was 256 and is now 128"),

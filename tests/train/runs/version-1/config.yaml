@@ -25,6 +25,7 @@ model:
   init_std: 0.02
 optim:
   lr: 0.01
+  kind: muon
   schedule: cosine
   warmup: 0.1
   cooldown: 0.2
@@ -54,6 +55,7 @@ curriculum:
 run:
   dir: tests/train/runs/version-1
   seed: 0
+  init_from: null
   stop_step: 4
   minutes: null
   skip: []
@@ -100,6 +102,9 @@ parallel:
   shard: 1
   balanced: true
   transport: collective
+  engine: native
+  zero: null
+  offload: false
   timeout: 600.0
 checkpoint:
   every: 1000
