@@ -38,10 +38,11 @@ def steps(run: Run, stop_asked: Callable[[], bool]) -> Iterator[Row]:
         if step % recipe.eval.every == 0 or step in run.stage_ends:
             row, clock = row | run.evaluate(step), time.perf_counter()
         yield row
+        bad = [step - failures + 1, step]
         require(
             failures <= recipe.optim.max_skips,
-            f"The gradient was not finite in steps {step - failures + 1} to {step}, so they changed nothing. "
-            f"Lower optim.lr, or pass over those batches with run.skip='{[*recipe.run.skip, [step - failures + 1, step]]}'.",
+            f"The gradient was not finite in steps {bad[0]} to {step}, so they changed nothing. "
+            f"Lower optim.lr, or pass over those batches with run.skip='{[*recipe.run.skip, bad]}'.",
         )
         run.saver.raise_if_failed()
         stopping = stop_asked() or step == run.last_step
