@@ -127,6 +127,8 @@ class Stage:
     """The share of rows that are synthetic long-range tasks. The mixture fills the rest."""
     tasks: list[str] = field(default_factory=lambda: list(TASKS))
     """The kinds of synthetic task, taken in turn."""
+    quantised: bool = False
+    """Train the routed experts as MXFP4 weights on MXFP8 inputs, so that an MXFP4 export loses nothing."""
 
     def __post_init__(self) -> None:
         for name in ("length", "tokens", "batch", "upsample"):

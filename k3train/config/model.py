@@ -43,6 +43,8 @@ class ModelConfig:
     """Leading layers that have a dense feed-forward network instead of experts."""
     pattern: str = "KKKM"
     """Token mixers, repeated down the stack: K is KDA, M is gated MLA. The last layer is always MLA."""
+    attnres: bool = True
+    """Mix over depth with Block AttnRes. `false` gives plain residuals."""
     kda_dim: int = 128
     """Key and value size of a KDA head."""
     key_dim: int = 128

@@ -7,7 +7,8 @@ from functools import partial
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from k3train.model.stack import K3, Layer
+from k3train.model.layer import Layer
+from k3train.model.stack import K3
 
 
 @contextmanager
