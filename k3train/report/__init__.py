@@ -1,0 +1,1 @@
+"""Plots, and the HTML pages of a run and of a sweep."""
