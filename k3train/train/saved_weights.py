@@ -1,23 +1,48 @@
-"""A checkpoint's weights, without the ranks that wrote it: each file's header says where its shards belong."""
+"""A checkpoint's model, recipe and store, without the ranks that wrote it."""
 
 import json
 import math
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import cast
 
+from omegaconf import OmegaConf
 from torch import Tensor
 
 from k3train.config.model import ModelConfig
+from k3train.config.recipe import Recipe
+from k3train.data.store import TokenStore, is_store
+from k3train.errors import require
 from k3train.model.stored import Piece, Stored, mapped
 from k3train.train.checkpoint import Checkpoint
 
 
+def saved_recipe(checkpoint: Checkpoint) -> Recipe:
+    return cast(Recipe, OmegaConf.to_object(OmegaConf.merge(Recipe, checkpoint.manifest["recipe"])))
+
+
 def saved_config(checkpoint: Checkpoint) -> ModelConfig:
-    return ModelConfig(**checkpoint.manifest["recipe"]["model"])
+    return saved_recipe(checkpoint).model
+
+
+def longest_row(checkpoint: Checkpoint) -> int:
+    """Of the stages that the run has reached."""
+    return max(length for name, length in checkpoint.manifest["identity"].items() if name.endswith(".length"))
+
+
+def saved_store(checkpoint: Checkpoint, moved_to: str | None, otherwise: str = "") -> TokenStore:
+    """`otherwise` ends the error message with another way out."""
+    folder = Path(moved_to or checkpoint.manifest["store"]).expanduser()
+    fix = f"set store= to where the run's store is now{otherwise}"
+    require(is_store(folder), f"The tokeniser comes from the token store, and {folder} is not one: {fix}.")
+    store = TokenStore(folder)
+    require(store.fingerprint in checkpoint.manifest["identity"].values(), f"{folder} is not this run's store: {fix}.")
+    return store
 
 
 def saved_weights(checkpoint: Checkpoint) -> Stored:
+    """Each file's header says where its shards belong."""
     pieces = defaultdict(list)
     for path in checkpoint.path.glob("*.safetensors"):
         file = mapped(path)

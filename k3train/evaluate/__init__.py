@@ -1,0 +1,1 @@
+"""Uses a trained model: held-out scores, long-range retrieval and generation."""
