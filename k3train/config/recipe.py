@@ -1,5 +1,6 @@
 """A recipe: everything that one training run is told."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,9 @@ from k3train.config.optim import OptimConfig
 from k3train.data.config import DataConfig, Stage
 from k3train.errors import require, require_at_least, require_choice
 from k3train.parallel.config import ParallelConfig
+
+AUTO = "auto"
+MICRO_BATCH = 32_768  # tokens; larger passes gain next to nothing
 
 
 @dataclass
@@ -24,10 +28,12 @@ class RunConfig:
     """Save and exit after the step in which this launch passes this much time."""
     skip: list[list[int]] = field(default_factory=list)
     """Ranges of steps, such as `[[1200,1250]]`, whose batches are scored but not trained on."""
-    micro_batch: int = 32_768
-    """Tokens that a rank takes in one pass, or its share of a row if that is more. The result is the same."""
-    activations: Any = "keep"
-    """`keep` them for backward, or `recompute` each layer: one word, or a list with one for each curriculum stage."""
+    micro_batch: Any = MICRO_BATCH
+    """Tokens that a rank takes in one pass, or its share of a row if that is more. The result is the same. One number,
+    or a list with one for each curriculum stage; `auto` is the fastest that fits, up to 32,768."""
+    activations: Any = AUTO
+    """`keep` them for backward, or `recompute` each layer. One policy, or a list with one for each curriculum stage;
+    `auto` is the fastest that fits and leaves the gradients unchanged."""
     device: str = "auto"
     """`cuda`, `cpu`, or `auto` for a GPU if there is one."""
     kernels: bool = True
@@ -38,11 +44,17 @@ class RunConfig:
     """Steps to trace, into `traces/` in the run folder."""
 
     def __post_init__(self) -> None:
-        self.activations = self.activations if isinstance(self.activations, list) else [self.activations]
+        self.activations = _listed(self.activations)
         for policy in self.activations:
-            require_choice("run.activations", policy, "keep", "recompute")
+            require_choice("run.activations", policy, AUTO, "keep", "recompute")
+        sizes = [int(size) if re.fullmatch(r"\d+(_\d+)*", str(size)) else size for size in _listed(self.micro_batch)]
+        require(
+            all(size == AUTO or (type(size) is int and size > 0) for size in sizes),
+            f"run.micro_batch={self.micro_batch} is not a size: use 1 or more, auto, or a list such as [8192,auto].",
+        )
+        self.micro_batch = sizes[0] if len(sizes) == 1 else sizes
         require_choice("run.device", self.device, "auto", "cpu", "cuda")
-        require_at_least(1, "run", self, "micro_batch", *["stop_step"] * (self.stop_step is not None))
+        require_at_least(1, "run", self, *["stop_step"] * (self.stop_step is not None))
         require_at_least(0, "run", self, "seed")
         require(self.minutes is None or self.minutes > 0, f"run.minutes={self.minutes} must be above 0.")
         require(
@@ -113,7 +125,8 @@ class Recipe:
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, "auto", "fp64", "fp32", "bf16", "fp8")
         stages = len(self.curriculum.stages)
-        for name, values in {"parallel.cp": self.parallel.cp, "run.activations": self.run.activations}.items():
+        by_stage = {"parallel.cp": self.parallel.cp, "run.activations": self.run.activations}
+        for name, values in (by_stage | {"run.micro_batch": _listed(self.run.micro_batch)}).items():
             require(len(values) in (1, stages), f"{name}={values} does not match the curriculum: give 1 or {stages}.")
         if self.parallel.engine == "deepspeed":
             self._check_deepspeed()
@@ -128,7 +141,20 @@ class Recipe:
         require(not given, f"parallel.engine=deepspeed cannot do {given}: set {needed}, or parallel.engine=native.")
 
     def cp(self, stage: int) -> int:
-        return self.parallel.cp[stage % len(self.parallel.cp)]
+        return of_stage(self.parallel.cp, stage)
+
+    def micro_batch(self, stage: int) -> int:
+        """Until the planner has settled `auto`, it and `activations` give what suits ample memory."""
+        return MICRO_BATCH if (size := of_stage(self.run.micro_batch, stage)) == AUTO else size
 
     def activations(self, stage: int) -> str:
-        return self.run.activations[stage % len(self.run.activations)]
+        return "keep" if (policy := of_stage(self.run.activations, stage)) == AUTO else policy
+
+
+def of_stage(setting: Any, stage: int) -> Any:
+    """From a setting that has one value, or one for each curriculum stage."""
+    return (values := _listed(setting))[stage % len(values)]
+
+
+def _listed(setting: Any) -> list[Any]:
+    return setting if isinstance(setting, list) else [setting]

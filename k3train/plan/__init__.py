@@ -1,0 +1,1 @@
+"""What a recipe will need of its machines, worked out without them."""
