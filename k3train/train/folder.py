@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,7 +18,7 @@ from k3train.data import Curriculum, Loader, Origin, TokenStore
 from k3train.errors import UserError, require
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
-from k3train.train.checkpoint import Checkpoint, saved_steps
+from k3train.train.checkpoint import Checkpoint, open_checkpoint, saved_steps
 from k3train.train.saving import flush_to_disk
 
 LAUNCHES = "launches.json"
@@ -109,12 +109,21 @@ def first_budget(recipe: Recipe) -> int:
     return launches[0]["budget"] if launches else Curriculum(recipe.curriculum.stages).tokens
 
 
+def recorded_store(recipe: Recipe) -> Path | None:
+    """The store that the run's newest checkpoint was trained on."""
+    folder = Path(recipe.run.dir)
+    for step in reversed(saved_steps(folder)):
+        with suppress(UserError):  # resuming reports a damaged checkpoint
+            return Path(open_checkpoint(folder, step, readers=None).manifest["store"])
+    return None
+
+
 def record_launch(recipe: Recipe, resumed: Checkpoint | None, ranks: int) -> None:
     folder, launch = Path(recipe.run.dir), {"time": datetime.now(UTC).isoformat(timespec="seconds"), "ranks": ranks}
     launch |= {"budget": Curriculum(recipe.curriculum.stages).tokens, "after_step": resumed.step if resumed else 0}
     launch["changes"] = changes(resumed.manifest["recipe"], asdict(recipe)) if resumed else []
-    _replace(folder / LAUNCHES, json.dumps([*(_launches(folder) if resumed else []), launch], indent=1))
-    _replace(folder / "config.yaml", OmegaConf.to_yaml(asdict(recipe)))
+    replace_file(folder / LAUNCHES, json.dumps([*(_launches(folder) if resumed else []), launch], indent=1))
+    replace_file(folder / "config.yaml", OmegaConf.to_yaml(asdict(recipe)))
 
 
 def _launches(folder: Path) -> list[dict[str, Any]]:
@@ -124,7 +133,7 @@ def _launches(folder: Path) -> list[dict[str, Any]]:
         raise UserError(f"{folder / LAUNCHES} is damaged: delete it. The checkpoints do not need it.") from None
 
 
-def _replace(file: Path, text: str) -> None:
+def replace_file(file: Path, text: str) -> None:
     """A kill or a full disk leaves the old file."""
     draft = file.with_suffix(".partial")
     draft.write_text(text, encoding="utf-8")
