@@ -6,14 +6,12 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from k3train.ops import card
-from k3train.ops.dispatch import forced
+from k3train.ops.rehearsal import rehearsing
 
 SHARED_MEMORY = {90: 227 * 1024, 86: 99 * 1024}
 
@@ -21,10 +19,10 @@ SHARED_MEMORY = {90: 227 * 1024, 86: 99 * 1024}
 @contextmanager
 def compiling(arch=90):
     """Turns each launch into a compilation, with a real launch's specialisation. Yields the kernels, by hash."""
-    kernels, run = {}, JITFunction.run
+    kernels = {}
 
-    def compile_instead(self, *args, **kwargs):
-        kernel = run(self, *args, **kwargs | {"warmup": True})
+    def check(compiled):
+        kernel = compiled()
         assert kernel.metadata.shared <= SHARED_MEMORY[arch], f"{kernel.name} needs {kernel.metadata.shared} bytes"
         kernels[kernel.hash] = kernel
 
@@ -34,8 +32,7 @@ def compiling(arch=90):
         get_current_target=lambda: GPUTarget("cuda", arch, 32),
     )
     triton.runtime.driver.set_active(driver)
-    assumed = card.ASSUMED._replace(hopper=arch == 90)
-    with patch.object(JITFunction, "run", compile_instead), patch.object(card, "ASSUMED", assumed), forced("kernel"):
+    with rehearsing(card.ASSUMED._replace(hopper=arch == 90), check):
         yield kernels
 
 
