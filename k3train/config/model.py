@@ -29,8 +29,8 @@ class ModelConfig:
     """Width of MLA's compressed keys and values."""
     dense_width: int
     """Inner width of a dense feed-forward network."""
-    latent: int
-    """Width of what the routed experts read and write."""
+    latent: int | None
+    """Width of what the routed experts read and write. `null` gives full-width experts, with no projections."""
     expert_width: int
     """Inner width of one expert."""
     experts: int
@@ -54,7 +54,7 @@ class ModelConfig:
     value_dim: int = 128
     """Value size of an MLA head."""
     gate_cap: float = 4.0
-    """SiTU's bound on its gate."""
+    """SiTU's bound on its gate. With both bounds at `inf`, it is SwiGLU."""
     up_cap: float = 25.0
     """SiTU's bound on its linear part."""
     eps: float = 1e-5
@@ -64,7 +64,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         counts = ("vocab", "layers", "block", "kda_heads", "kda_dim", "mla_heads", "top_k", "shared_experts")
-        require_at_least(1, "model", self, *counts, *WIDTHS, "gate_cap", "up_cap")
+        require_at_least(1, "model", self, *counts, *self._widths, "gate_cap", "up_cap")
         require_at_least(0, "model", self, "dense_layers", "eps", "init_std")
         require(
             self.top_k < self.experts,
@@ -81,6 +81,14 @@ class ModelConfig:
         return (self.pattern * self.layers)[: self.layers - 1] + "M"
 
     @property
+    def routed_width(self) -> int:
+        return self.latent or self.hidden
+
+    @property
+    def _widths(self) -> list[str]:
+        return [name for name in WIDTHS if getattr(self, name) is not None]
+
+    @property
     def caps(self) -> tuple[float, float]:
         return self.gate_cap, self.up_cap
 
@@ -91,11 +99,11 @@ class ModelConfig:
             fix = f"make it {rule}, or set run.kernels=false"
             require(holds, f"The GPU kernels do not take model.{name}={getattr(self, name)}: {fix}.")
 
-        for name in WIDTHS:
+        for name in self._widths:
             limit(getattr(self, name) % 8 == 0, name, "a multiple of 8")
         largest = {"key_dim": 128, "shared_key_dim": 128, "value_dim": 128, "experts": 1024, "top_k": 32}
         largest |= dict.fromkeys(("hidden", "q_rank", "kv_rank", "latent"), 16_384)
         for name, most in largest.items():
-            limit(getattr(self, name) <= most, name, f"at most {most}")
+            limit((getattr(self, name) or 0) <= most, name, f"at most {most}")
         limit(self.kda_dim in (16, 32, 64, 128), "kda_dim", "16, 32, 64 or 128")
-        limit(self.layers <= 15 * self.block, "block", "at least a fifteenth of model.layers")
+        limit(self.layers <= 15 * self.block or not self.attnres, "block", "at least a fifteenth of model.layers")

@@ -11,6 +11,12 @@ class OptimConfig:
     """Peak learning rate, shared by Muon and AdamW (ours)."""
     kind: str = "muon"
     """`muon` for the matrices, with AdamW for the rest; or `adamw` for every parameter. A run cannot change it."""
+    per_head: bool = True
+    """Muon orthogonalises each head's rows of a projection apart. `false` takes the whole matrix."""
+    balance: str = "quantile"
+    """How each step sets the router bias: `quantile`, or `sign` for a fixed step towards an even load."""
+    balance_step: float = 1e-3
+    """The step of `sign`."""
     schedule: str = "cosine"
     """What follows the warm-up: `cosine`, or `wsd` (stable, then a linear decay)."""
     warmup: float = 0.01
@@ -40,8 +46,9 @@ class OptimConfig:
 
     def __post_init__(self) -> None:
         require_choice("optim.kind", self.kind, "muon", "adamw")
+        require_choice("optim.balance", self.balance, "quantile", "sign")
         require_choice("optim.schedule", self.schedule, "cosine", "wsd")
-        require_at_least(0, "optim", self, "lr", "weight_decay", "max_skips")
+        require_at_least(0, "optim", self, "lr", "weight_decay", "balance_step", "max_skips")
         require(self.lr < 1, f"optim.lr={self.lr} is too large: rates from 1e-4 to 1e-2 are usual.")
         for name in ("eps", "clip_norm", "clip_logit"):
             require(getattr(self, name) > 0, f"optim.{name}={getattr(self, name)} must be above 0.")

@@ -22,11 +22,13 @@ class DepthMix(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.eps = config.eps
-        self.query = vector(config.hidden, init=zeros)  # so the first mix is a plain average
-        self.key_gain = vector(config.hidden)
+        self.eps, self.learned = config.eps, config.attnres
+        if self.learned:
+            self.query = vector(config.hidden, init=zeros)  # so the first mix is a plain average
+            self.key_gain = vector(config.hidden)
         self.gain = vector(config.hidden)
 
     def forward(self, residuals: Residuals) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The sublayer's input, and the sources to go on with."""
-        return attnres(residuals.sources, residuals.update, self.query * self.key_gain, self.gain, self.eps)
+        query = self.query * self.key_gain if self.learned else self.gain.detach()  # any will do for one source
+        return attnres(residuals.sources, residuals.update, query, self.gain, self.eps)

@@ -29,11 +29,15 @@ def count(c: ModelConfig) -> Counts:
 def count_layer(c: ModelConfig, index: int) -> Counts:
     mixer = _kda(c) if c.mixers[index] == "K" else _mla(c)
     ffn = _weights(3 * c.hidden * c.dense_width) if index < c.dense_layers else _moe(c)
-    return mixer + ffn + _weights(0, vectors=6 * c.hidden)
+    return mixer + ffn + _weights(0, vectors=2 * _depth_mix(c))
 
 
 def count_head(c: ModelConfig) -> Counts:
-    return _weights(c.vocab * c.hidden, vectors=3 * c.hidden)
+    return _weights(c.vocab * c.hidden, vectors=_depth_mix(c))
+
+
+def _depth_mix(c: ModelConfig) -> int:
+    return (3 if c.attnres else 1) * c.hidden
 
 
 def _weights(multiplied: int, vectors: int = 0) -> Counts:
@@ -56,7 +60,7 @@ def _mla(c: ModelConfig) -> Counts:
 
 
 def _moe(c: ModelConfig) -> Counts:
-    expert = 3 * c.latent * c.expert_width
-    always = c.hidden * (c.experts + 2 * c.latent + 3 * c.shared_experts * c.expert_width)
+    expert, latent = 3 * c.routed_width * c.expert_width, c.latent or 0
+    always = c.hidden * (c.experts + 2 * latent + 3 * c.shared_experts * c.expert_width)
     idle = Counts(parameters=(c.experts - c.top_k) * expert)
-    return _weights(always + c.top_k * expert, vectors=c.latent + c.experts) + idle
+    return _weights(always + c.top_k * expert, vectors=latent + c.experts) + idle

@@ -1,11 +1,10 @@
 """MXFP4, in which the release stores its routed experts: 4-bit codes, and a power-of-two scale for each 32 columns."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
-GROUP = 32
+from k3train.ops.mx.reference import FP4, GROUP, quantise
+
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bits 0-2 of a code; bit 3 is its sign
 
 FORMAT = "mxfp4-pack-quantized"
@@ -39,16 +38,13 @@ QUANTIZATION_CONFIG = {
 
 def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The codes and scales of a matrix [out, in], as compressed-tensors chooses them."""
-    groups = weight.float().unflatten(1, (-1, GROUP))
-    magnitudes = groups.abs()
-    # An fp32 exponent has the scale's bias. A quarter added to the mantissa carries into it from 1.75 on.
-    scales = (((magnitudes.amax(-1).view(torch.int32) + (1 << 21)) >> 23) - 2).clamp(min=0).to(torch.uint8)
-    magnitudes /= scales.view(torch.float8_e8m0fnu).float()[..., None]
-    codes = (groups < 0).to(torch.uint8) << 3
-    for code, (below, above) in enumerate(pairwise(MAGNITUDES)):
-        middle = (below + above) / 2
-        codes += magnitudes >= middle if code % 2 else magnitudes > middle  # a tie goes to the even code
-    return (codes[..., ::2] | codes[..., 1::2] << 4).flatten(1), scales
+    elements, scales = quantise(weight, FP4)
+    codes = (
+        torch.bucketize(elements.abs(), torch.tensor(MAGNITUDES)).byte() | (weight < 0).view_as(elements).byte() << 3
+    )
+    return (codes[..., ::2] | codes[..., 1::2] << 4).flatten(1), scales[..., 0].to(torch.float8_e8m0fnu).view(
+        torch.uint8
+    )
 
 
 def decode(packed: Tensor, scales: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -41,12 +41,17 @@ class Declared:
     shape: torch.Size
     role: Role
     init: Init
+    heads: int = 1  # the blocks that make up one projection
+
+    def role_without_heads(self) -> Role:
+        block = self.role.block
+        return replace(self.role, block=block and (self.heads * block[0], block[1]))
 
 
-def matrix(*shape: int, block_rows: int | None = None) -> nn.Parameter:
+def matrix(*shape: int, block_rows: int | None = None, heads: int = 1) -> nn.Parameter:
     """A weight for Muon, which takes `block_rows` rows at a time (a head, an expert's matrix), or else all."""
     block = block_rows or shape[-2], shape[-1]
-    return _declare(shape, Role(block, decay=True, wide=False, routed=len(shape) == 3), normal)
+    return _declare(shape, Role(block, decay=True, wide=False, routed=len(shape) == 3), normal, heads)
 
 
 def table(*shape: int) -> nn.Parameter:
@@ -58,9 +63,9 @@ def vector(*shape: int, init: Init = ones, decay: bool = True) -> nn.Parameter:
     return _declare(shape, Role(None, decay, wide=True), init)
 
 
-def _declare(shape: tuple[int, ...], role: Role, init: Init) -> nn.Parameter:
+def _declare(shape: tuple[int, ...], role: Role, init: Init, heads: int = 1) -> nn.Parameter:
     parameter = nn.Parameter(torch.empty(shape, device="meta"))
-    parameter.__dict__["declared"] = Declared(parameter.shape, role, init)
+    parameter.__dict__["declared"] = Declared(parameter.shape, role, init, heads)
     return parameter
 
 

@@ -22,3 +22,8 @@ def balanced_bias(histogram: Tensor, bias: Tensor, top_k: int) -> Tensor:
 
 balanced_biases = torch.vmap(balanced_bias, in_dims=(0, 0, None))
 """The same for a stack of layers."""
+
+
+def stepped_biases(loads: Tensor, biases: Tensor, step: float) -> Tensor:
+    """The older rule, for [layers, E]: a fixed step, up for an expert below the mean load and down for one above."""
+    return biases + step * (loads.sum(1, keepdim=True) - loads.shape[1] * loads.long()).sign().to(biases.dtype)

@@ -32,6 +32,7 @@ class MicroBatch(NamedTuple):
     context: Context  # the ranks that divide these tokens between them
     work: Work
     activations: str = "keep"
+    quantised: bool = False
 
     def arguments(self, columns: Tensor) -> tuple[Tensor, Tensor, Packing]:
         """The model's, from the columns on its device."""
@@ -44,7 +45,7 @@ def stage_batches(recipe: Recipe, index: int, mesh: Mesh, read: Reader, rows: in
     """Micro-batches as this curriculum stage makes them, of a step's rows unless `rows` is given."""
     stage, cp = recipe.curriculum.stages[index], recipe.cp(index)
     micros = micro_batches(read, rows or stage.rows, recipe.run.micro_batch * cp // stage.length, mesh, cp)
-    return [micro._replace(activations=recipe.activations(index)) for micro in micros]
+    return [micro._replace(activations=recipe.activations(index), quantised=stage.quantised) for micro in micros]
 
 
 def micro_batches(read: Reader, rows: int, most_rows: int, mesh: Mesh, cp: int) -> list[MicroBatch]:

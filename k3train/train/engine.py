@@ -50,7 +50,8 @@ class Engine:
     def _buckets(self, declared: dict[str, Declared]) -> list[Bucket]:
         shapes: dict[Role, dict[str, torch.Size]] = defaultdict(dict)
         for name, parameter in declared.items():
-            shapes[parameter.role][name] = parameter.shape
+            role = parameter.role if self.recipe.optim.per_head else parameter.role_without_heads()
+            shapes[role][name] = parameter.shape
         muon = self.recipe.optim.kind == "muon"
         return [
             Bucket(role if muon else replace(role, block=None), members, self.mesh, self.dtype)

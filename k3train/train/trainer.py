@@ -12,8 +12,9 @@ from k3train.config.recipe import Recipe
 from k3train.model.mla import Mla
 from k3train.model.moe import LatentMoe
 from k3train.ops.dispatch import path_for
+from k3train.ops.experts import Rounding
 from k3train.ops.precision import wide_dtype
-from k3train.optim.balance import balanced_biases
+from k3train.optim.balance import balanced_biases, stepped_biases
 from k3train.optim.optimizer import Optimizer
 from k3train.optim.qk_clip import row_factors
 from k3train.parallel.mesh import Mesh
@@ -22,6 +23,7 @@ from k3train.train.batches import MicroBatch, Work, total_work
 from k3train.train.engine import Engine
 from k3train.train.graphs import Graphs
 from k3train.train.parts import build_parts
+from k3train.train.warm_up import compile_ahead
 from k3train.train.zero import ZeroEngine
 
 
@@ -52,6 +54,7 @@ class Trainer:
         silent = mesh.experts.replicas.size == mesh.world.size  # a micro-batch then needs no other rank, unless by cp
         self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels and silent and native)
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        self.uncompiled = on_kernels
 
     def step(self, micros: Sequence[MicroBatch], lr: float | None) -> Outcome:
         """Every rank sees the same outcome. A non-finite one changes nothing, and nor does a step with no rate."""
@@ -62,6 +65,9 @@ class Trainer:
 
     def gradients(self, micros: Sequence[MicroBatch]) -> Outcome:
         """Leaves the gradient of the summed loss in the engine. This is the step's one wait for the device."""
+        if self.uncompiled:
+            compile_ahead(self.recipe.model, micros[0], self.mesh.device)
+            self.uncompiled = False
         self.engine.zero_grads()
         tallies = [tally for moe in self.moes.values() for tally in (moe.histogram, moe.load)]
         torch._foreach_zero_([self.loss, *tallies, *(mla.peak_logit for mla in self.mlas.values())])
@@ -94,6 +100,8 @@ class Trainer:
         training, device = torch.is_grad_enabled(), self.mesh.device
         for part in self.parts:
             part.train(training)
+        for moe in self.moes.values():  # held-out text is scored as an MXFP4 export would score it
+            moe.routed.rounding = Rounding(weights=micros[0].quantised, inputs=micros[0].quantised and training)
         if self.mesh.pipeline.size > 1:
             arguments = [micro.arguments(micro.columns.to(device, non_blocking=True)) for micro in micros]
             shape = len(arguments[0][0]), self.recipe.model.hidden
@@ -102,8 +110,10 @@ class Trainer:
         if not (replayable := training and micros[0].context.group.size == 1):
             self.graphs.free()
         for count, micro in enumerate(micros, 1):
-            key = (micro.columns.shape, micro.row, micro.whole_rows, micro.activations) if replayable else None
-            self.graphs.run(key, partial(self._micro_batch, micro, count == len(micros)), micro.columns)
+            key = (micro.columns.shape, micro.row, micro.whole_rows, micro.activations, micro.quantised)
+            self.graphs.run(
+                key if replayable else None, partial(self._micro_batch, micro, count == len(micros)), micro.columns
+            )
 
     def _micro_batch(self, micro: MicroBatch, last: bool, columns: Tensor) -> None:
         loss = self.parts[0](*micro.arguments(columns))
@@ -115,7 +125,7 @@ class Trainer:
         """Over this rank's layers: the busiest expert's load over the mean, and the largest logit."""
         extremes = self.loss.new_zeros(2)
         if self.moes:
-            load = self.mesh.stage.sum_(torch.stack([moe.load for moe in self.moes.values()])).double()
+            load = self._tallied("load").double()
             extremes[0] = (load.amax(1) / load.mean(1)).max()
         if self.mlas:
             extremes[1] = torch.stack([mla.peak_logit for mla in self.mlas.values()]).max()
@@ -130,7 +140,13 @@ class Trainer:
                 self.engine.scale_rows(f"{name}.{weight}", factors)
         self.engine.refresh_shards()
         if self.moes:
-            biases = [moe.bias for moe in self.moes.values()]
-            histograms = self.mesh.stage.sum_(torch.stack([moe.histogram for moe in self.moes.values()]))
-            balanced = balanced_biases(histograms, torch.stack(biases), self.recipe.model.top_k)
+            biases, optim = [moe.bias for moe in self.moes.values()], self.recipe.optim
+            if optim.balance == "quantile":
+                balanced = balanced_biases(self._tallied("histogram"), torch.stack(biases), self.recipe.model.top_k)
+            else:
+                balanced = stepped_biases(self._tallied("load"), torch.stack(biases), optim.balance_step)
             torch._foreach_copy_(biases, balanced.unbind())
+
+    def _tallied(self, name: str) -> Tensor:
+        """One of the routers' counts over the whole batch, for each of this rank's layers."""
+        return self.mesh.stage.sum_(torch.stack([getattr(moe, name) for moe in self.moes.values()]))

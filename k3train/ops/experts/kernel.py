@@ -16,8 +16,11 @@ from k3train.ops.card import card
 from k3train.ops.dispatch import in_fp8
 from k3train.ops.experts.groups import Groups, group_pairs, sum_rows
 from k3train.ops.experts.products import activate, activate_backward, multiply
+from k3train.ops.experts.reference import EXACT, Rounding
 from k3train.ops.experts.weight_grads import add_outer_products
 from k3train.ops.grads import grad_sum
+from k3train.ops.mx import FP4, FP8
+from k3train.ops.mx.kernel import rounded
 
 FP8_FROM = 2048  # the least widths for fp8; narrower products gain less than quantising their operands costs
 
@@ -31,36 +34,48 @@ def experts(
     caps: tuple[float, float],
     pairs: int | None = None,
     borrowed: Sequence[Tensor] = (),
+    rounding: Rounding = EXACT,
 ) -> Tensor:
     _, latent, width = down.shape
     if latent % 8 or width % 8:
         raise ValueError(f"The experts' kernels take widths that are multiples of 8, not {latent} and {width}.")
     tensors = (tensor.contiguous() for tensor in (x, weights, chosen, gate_up, down, *borrowed))
-    return _Experts.apply(caps, chosen.numel() if pairs is None else pairs, *tensors)
+    return _Experts.apply(caps, rounding, chosen.numel() if pairs is None else pairs, *tensors)
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, caps: tuple[float, float], pairs: int, x: Tensor, weights: Tensor, chosen: Tensor, *stacks: Tensor
-    ) -> Tensor:
-        gate_ups, downs = stacks[::2], stacks[1::2]
+        ctx: Any, caps: tuple[float, float], rounding: Rounding, pairs: int,
+        x: Tensor, weights: Tensor, chosen: Tensor, *stacks: Tensor,
+    ) -> Tensor:  # fmt: skip
+        gate_ups, downs = _matrices(stacks, rounding)
+        x = rounded(x, FP8) if rounding.inputs else x
         groups = group_pairs(chosen, weights, sum(map(len, downs)), pairs)
         fp8 = in_fp8() and card(x.device).hopper and all(n >= FP8_FROM and n % 16 == 0 for n in downs[0].shape[1:])
         both, hidden = activate(x, gate_ups, groups, caps, fp8)
+        hidden = rounded(hidden, FP8) if rounding.inputs else hidden
         ctx.save_for_backward(x, both, *groups)
-        ctx.stacks, ctx.caps, ctx.fp8 = stacks, caps, fp8
+        ctx.stacks, ctx.caps, ctx.rounding, ctx.fp8 = stacks, caps, rounding, fp8
         return sum_rows(multiply(hidden, [down.mT for down in downs], groups, fp8), groups.row_of_pair, weights)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, both, *routing = ctx.saved_tensors
-        gate_ups, downs, groups, d_out = ctx.stacks[::2], ctx.stacks[1::2], Groups(*routing), d_out.contiguous()
+        (gate_ups, downs), groups, d_out = _matrices(ctx.stacks, ctx.rounding), Groups(*routing), d_out.contiguous()
         sums, d_stacks = zip(*map(grad_sum, ctx.stacks), strict=True)
-        d_both, weighted_hidden, d_weight_of_row = activate_backward(d_out, downs, both, groups, ctx.caps, ctx.fp8)
+        d_both, weighted_hidden, d_weight_of_row = activate_backward(
+            d_out, downs, both, groups, ctx.caps, ctx.fp8, FP8 if ctx.rounding.inputs else None
+        )
         d_weights = sum_rows(d_weight_of_row[:, None], groups.row_of_pair.view(-1, 1)).view_as(groups.row_of_pair)
         add_outer_products(sums[1::2], d_out, weighted_hidden, groups)
         del weighted_hidden  # the rows of d_x can take its memory
         add_outer_products([total.mT for total in sums[::2]], x, d_both, groups)
         d_x = sum_rows(multiply(d_both, gate_ups, groups, ctx.fp8), groups.row_of_pair)
-        return None, None, d_x, d_weights, None, *d_stacks
+        return None, None, None, d_x, d_weights, None, *d_stacks
+
+
+def _matrices(stacks: Sequence[Tensor], rounding: Rounding) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """Those of the first product and of the second. Rounding them again in backward is cheaper than keeping them."""
+    stacks = [rounded(stack, FP4) for stack in stacks] if rounding.weights else stacks
+    return stacks[::2], stacks[1::2]

@@ -19,6 +19,8 @@ from k3train.ops.experts.groups import Groups
 from k3train.ops.experts.tiles import TILE, Tiling, block_at, tiling_for
 from k3train.ops.fp8 import quantise
 from k3train.ops.gates.situ import situ
+from k3train.ops.mx import Format
+from k3train.ops.mx.kernel import round_tile
 
 
 def activate(
@@ -64,6 +66,7 @@ def activate_backward(
     groups: Groups,
     caps: tuple[float, float],
     fp8: bool,
+    rounded_to: Format | None,  # SiTU's output
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `both`, SiTU's output times each row's weight [R, W], and that weight's gradient [R]."""
     _, latent, width = downs[0].shape
@@ -74,7 +77,7 @@ def activate_backward(
     left, launch = _operand(d_out, fp8), _launcher(_activate_backward, tiling, groups, latent, width)
     for down, edges in groups.by_stack(downs):
         inputs = *left, groups.token_of_row, groups.weight_of_row, *_right_operand(down, tiling, fp8), both
-        launch(edges, *inputs, d_both, hidden, d_weight, groups.rows, caps, streamed)
+        launch(edges, *inputs, d_both, hidden, d_weight, groups.rows, caps, rounded_to and tuple(rounded_to), streamed)
     return d_both, hidden, d_weight.sum(0)
 
 
@@ -241,6 +244,7 @@ def _activate_backward(
     d_weight: tl.tensor,  # [ACROSS, R]: each strip of columns has its own part of the sum
     all_rows: tl.tensor,
     CAPS: tl.constexpr,
+    ROUNDED_TO: tl.constexpr,
     STREAMED: tl.constexpr,  # the rows that one step of the last loop takes
     expert_of_tile: tl.tensor,
     edges: tl.tensor,
@@ -278,6 +282,8 @@ def _activate_backward(
         gate = tl.load(both + row * 2 * N + column, inside, 0.0).to(tl.float32)
         up = tl.load(both + row * 2 * N + N + column, inside, 0.0).to(tl.float32)
         value, by_gate, by_up = situ(gate, up, CAPS)
+        if ROUNDED_TO is not None:
+            value = round_tile(value, ROUNDED_TO)
         tl.store(hidden + row * N + column, weight * value, inside)
         tl.store(d_both + row * 2 * N + column, weight * d_weighted * by_gate, inside)
         tl.store(d_both + row * 2 * N + N + column, weight * d_weighted * by_up, inside)

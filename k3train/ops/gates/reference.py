@@ -3,6 +3,8 @@
 Shapes: T tokens, W width.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,7 +18,11 @@ def situ_glu(
     """SwiGLU with both linear factors capped by a tanh. The sigmoid sees the uncapped gate."""
     gate, up = widen(both).chunk(2, -1)
     gate_cap, up_cap = caps
-    return (gate_cap * up_cap * torch.tanh(gate / gate_cap) * gate.sigmoid() * torch.tanh(up / up_cap)).to(both.dtype)
+    return (_capped(gate, gate_cap) * gate.sigmoid() * _capped(up, up_cap)).to(both.dtype)
+
+
+def _capped(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap < math.inf else x
 
 
 def sigmoid_gate(

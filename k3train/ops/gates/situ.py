@@ -9,10 +9,19 @@ from k3train.ops.fastmath import sigmoid, tanh
 @triton.jit
 def situ(gate: tl.tensor, up: tl.tensor, CAPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The value, and its slopes along `gate` and `up`. The compiler drops whichever the caller leaves unused."""
-    GATE_CAP: tl.constexpr = CAPS[0]
-    UP_CAP: tl.constexpr = CAPS[1]
-    gate_tanh, up_tanh, opening = tanh(gate * (1 / GATE_CAP)), tanh(up * (1 / UP_CAP)), sigmoid(gate)
-    capped_gate, capped_up = GATE_CAP * gate_tanh, UP_CAP * up_tanh
+    capped_gate, gate_slope = _capped(gate, CAPS[0])
+    capped_up, up_slope = _capped(up, CAPS[1])
+    opening = sigmoid(gate)
     swish = capped_gate * opening
-    swish_slope = opening * (1 - gate_tanh * gate_tanh - swish) + swish
-    return swish * capped_up, swish_slope * capped_up, swish * (1 - up_tanh * up_tanh)
+    swish_slope = opening * (gate_slope - swish) + swish
+    return swish * capped_up, swish_slope * capped_up, swish * up_slope
+
+
+@triton.jit
+def _capped(x: tl.tensor, CAP: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The value and its slope. An infinite cap is none."""
+    value, slope = x, 1.0
+    if 1 / CAP > 0:
+        unit = tanh(x * (1 / CAP))
+        value, slope = CAP * unit, 1 - unit * unit
+    return value, slope
