@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ import torch.distributed as dist
 from k3train.errors import require
 from k3train.parallel.config import ParallelConfig
 from k3train.parallel.group import Group
+
+_worlds = count()  # that this process has joined; a store may still hold the addresses of the earlier ones
 
 
 class Spread(NamedTuple):
@@ -101,6 +104,7 @@ def world_group(device: torch.device, timeout: float = ParallelConfig.timeout) -
     store, rank, size = next(dist.rendezvous("env://", timeout=patience))
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # it still holds the addresses of earlier attempts
         store = dist.PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", store)
+    store = dist.PrefixStore(f"world {next(_worlds)}", store)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=patience, store=store, rank=rank, world_size=size)
     yield Group(dist.group.WORLD, rank, size)

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from k3train.config.activations import Policy
 from k3train.config.model import ModelConfig
 from k3train.config.optim import OptimConfig
 from k3train.data.config import DataConfig, Stage
@@ -32,8 +33,9 @@ class RunConfig:
     """Tokens that a rank takes in one pass, or its share of a row if that is more. The result is the same. One number,
     or a list with one for each curriculum stage; `auto` is the fastest that fits, up to 32,768."""
     activations: Any = AUTO
-    """`keep` them for backward, or `recompute` each layer. One policy, or a list with one for each curriculum stage;
-    `auto` is the fastest that fits and leaves the gradients unchanged."""
+    """`keep`, `fp8`, `recompute`, `segment` or `segment:TOKENS`, each with or without `+offload`; see
+    [long context](long-context.md). One policy, or a list with one for each curriculum stage; `auto` is the fastest
+    that fits and leaves the gradients unchanged."""
     device: str = "auto"
     """`cuda`, `cpu`, or `auto` for a GPU if there is one."""
     kernels: bool = True
@@ -46,7 +48,8 @@ class RunConfig:
     def __post_init__(self) -> None:
         self.activations = _listed(self.activations)
         for policy in self.activations:
-            require_choice("run.activations", policy, AUTO, "keep", "recompute")
+            if policy != AUTO:
+                Policy.parse(policy)
         sizes = [int(size) if re.fullmatch(r"\d+(_\d+)*", str(size)) else size for size in _listed(self.micro_batch)]
         require(
             all(size == AUTO or (type(size) is int and size > 0) for size in sizes),
@@ -103,6 +106,8 @@ class WandbConfig:
     """`disabled`, `offline` or `online`."""
     project: str = "k3train"
     """The Weights & Biases project."""
+    group: str | None = None
+    """The group that the run's launches appear in. It is the name of the run folder unless set."""
 
     def __post_init__(self) -> None:
         require_choice("wandb.mode", self.mode, "disabled", "offline", "online")
@@ -130,6 +135,15 @@ class Recipe:
             require(len(values) in (1, stages), f"{name}={values} does not match the curriculum: give 1 or {stages}.")
         if self.parallel.engine == "deepspeed":
             self._check_deepspeed()
+        if any(stage.quantised for stage in self.curriculum.stages):
+            self._check_quantised()
+
+    def _check_quantised(self) -> None:
+        for name in ("latent" if self.model.latent else "hidden", "expert_width"):
+            require(
+                (width := getattr(self.model, name)) % 32 == 0,
+                f"A quantised stage scales blocks of 32 channels: make model.{name}={width} a multiple of 32.",
+            )
 
     def _check_deepspeed(self) -> None:
         """ZeRO cuts through Muon's blocks, divides its state over all ranks alike, and keeps its masters in fp32."""
