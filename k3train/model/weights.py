@@ -34,6 +34,7 @@ class Role:
     decay: bool
     wide: bool  # used in fp32 whatever the compute dtype
     routed: bool = False  # a stack of experts
+    everywhere: bool = False  # whole on every rank of every pipeline stage, as the vision tower is
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ from torch import Tensor
 from k3train.model.weights import Role
 from k3train.ops.precision import wide_dtype
 from k3train.parallel.blocks import BlockOwners
-from k3train.parallel.mesh import Mesh
+from k3train.parallel.group import Group
+from k3train.parallel.mesh import Mesh, Spread
 from k3train.parallel.sharding import stored_rows
 
 
@@ -15,7 +16,8 @@ class Bucket:
 
     def __init__(self, role: Role, shapes: dict[str, torch.Size], mesh: Mesh, dtype: torch.dtype) -> None:
         self.role, self.shapes = role, shapes
-        self.spread = spread = mesh.vectors if role.wide else mesh.experts if role.routed else mesh.matrices
+        spread = mesh.vectors if role.wide else mesh.experts if role.routed else mesh.matrices
+        self.spread = spread = Spread(Group(), Group(), mesh.world) if role.everywhere else spread
         self.rows = {name: stored_rows(shape[0], spread) for name, shape in shapes.items()}
         self.sizes = [len(self.rows[name]) * shape[1:].numel() for name, shape in shapes.items()]
         self.master = torch.zeros(sum(self.sizes), dtype=wide_dtype(dtype), device=mesh.device)
