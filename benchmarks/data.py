@@ -1,7 +1,7 @@
 """Times data preparation beside datatrove, times the loader, and scores the filters on planted junk. No GPU.
 
 python -m benchmarks.data prepare CORPUS.parquet [--datatrove PYTHON]    PYTHON is that of its own environment
-python -m benchmarks.data junk CORPUS.parquet
+python -m benchmarks.data junk CORPUS.parquet [--seed N]
 python -m benchmarks.data loader
 
 The corpus is good text in a `text` column, with a `source` column. Speeds are per CPU second of a whole process,
@@ -126,6 +126,7 @@ def main() -> None:
     parser.add_argument("case", choices=["prepare", "junk", "loader"])
     parser.add_argument("corpus", type=Path, nargs="?")
     parser.add_argument("--datatrove", metavar="PYTHON")
+    parser.add_argument("--seed", type=int, default=4, help="of the planted junk")
     arguments = parser.parse_args()
     if arguments.case != "loader" and not arguments.corpus:
         parser.error(f"{arguments.case} needs a corpus")
@@ -133,7 +134,7 @@ def main() -> None:
         if arguments.case == "prepare":
             time_preparation(arguments.corpus.absolute(), arguments.datatrove, Path(name))
         elif arguments.case == "junk":
-            score(arguments.corpus, Path(name))
+            score(arguments.corpus, Path(name), arguments.seed)
         else:
             time_loader(Path(name))
 

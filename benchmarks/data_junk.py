@@ -4,11 +4,9 @@ This set is for measuring only. The filters are tuned on tests/data/junk.py, whi
 """
 
 import base64
-import binascii
 import random
 import string
 import struct
-import textwrap
 import zlib
 from collections import Counter
 from collections.abc import Callable
@@ -22,8 +20,8 @@ from k3train.data.prepare.build import build, plan
 
 Maker = Callable[[int, str], str]
 """Takes a size and some good text."""
-EACH = 20
-rng = random.Random(3)
+EACH, EACH_TRUNCATED = 50, 5000
+rng = random.Random()
 number, pick = rng.randrange, rng.choice
 
 
@@ -47,6 +45,14 @@ def clock(i: int) -> str:
 def passage(good: str, size: int) -> str:
     start = number(len(good) - size)
     return good[start : start + size].strip() or "again"
+
+
+def certificate() -> str:
+    return f"-----BEGIN CERTIFICATE-----\n{base64.encodebytes(rng.randbytes(930)).decode()}-----END CERTIFICATE-----\n"
+
+
+def hex_row(offset: int, data: bytes) -> str:
+    return f"{offset:08x}: {data.hex(' ', 2)}  " + "".join(chr(byte) if 32 <= byte < 127 else "." for byte in data)
 
 
 LOG_LINES = [
@@ -88,11 +94,16 @@ MAKERS: dict[str, list[Maker]] = {
         ),
     ],
     "encoded": [
-        lambda size, good: f'{{"image/png": "{base64.b64encode(deflated(size, good)).decode()}"}}\n',
-        lambda size, good: textwrap.indent(base64.encodebytes(rng.randbytes(size)).decode(), " "),
-        lambda size, good: base64.a85encode(deflated(size, good), wrapcol=72).decode() + "\n",
-        lines(lambda i, words: binascii.b2a_uu(rng.randbytes(45), backtick=True).decode().strip()),
-        lines(lambda i, words: "".join(f"={byte:02X}" for byte in rng.randbytes(25)) + "="),
+        lambda size, good: "".join(certificate() for _ in range(size // 1300 + 1)),
+        lambda size, good: (
+            f'<image href="data:font/woff2;base64,{base64.b64encode(deflated(size, good)).decode()}"/>\n'
+        ),
+        lines(lambda i, words: ".".join(base64.urlsafe_b64encode(rng.randbytes(n)).decode() for n in (27, 120, 33))),
+        lines(lambda i, words: base64.b32encode(rng.randbytes(40)).decode()),
+        lines(lambda i, words: "z" + base64.b85encode(rng.randbytes(52)).decode()),
+        lines(lambda i, words: f":10{16 * i % 65536:04X}00{rng.randbytes(17).hex().upper()}"),
+        lines(lambda i, words: hex_row(16 * i, rng.randbytes(16))),
+        lines(lambda i, words: '"' + "".join(f"\\x{byte:02x}" for byte in rng.randbytes(18)) + '"'),
     ],
     "log": [lines(line) for line in LOG_LINES],
     "looping": LOOPS,
@@ -124,7 +135,8 @@ def removed(texts: dict[str, str], folder: Path, deduplicate: bool) -> tuple[set
     return {row["id"] for row in dropped}, cuts
 
 
-def score(corpus: Path, folder: Path) -> None:
+def score(corpus: Path, folder: Path, seed: int) -> None:
+    rng.seed(seed)
     originals = pq.read_table(corpus)["text"].to_pylist()
     long = [text for text in originals if len(text) > 40_000]
 
@@ -145,7 +157,7 @@ def score(corpus: Path, folder: Path) -> None:
     texts, planted = {}, {}
     for kind, makers in MAKERS.items():
         for maker, make in enumerate(makers):
-            for i in range(EACH * 20 if kind.startswith("truncated") else EACH):
+            for i in range(EACH_TRUNCATED if kind.startswith("truncated") else EACH):
                 texts[f"whole/{kind}/{maker}/{i}"] = make(number(2000, 60_000), good())
                 if not kind.startswith("truncated"):
                     host, junk, name = good(), make(number(4000, 12_000), good()), f"inside/{kind}/{maker}/{i}"

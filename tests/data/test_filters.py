@@ -95,6 +95,21 @@ def test_any_text_comes_through_whole_or_less_its_cuts(pieces, times):
         ("def f():\n", "    total = add(first, second"),
         ("It was late. ", "And so the long day [output truncated]\n"),
         ("", "A broken character \ufffd"),
+        ("def f(items):\n", "    for item in items:\n"),
+        ("def f(items):\n    print(items)\n", "    total = sum(items)\n"),
+        ("try:\n", "    import numpy\n"),
+        ("def f():\n", '    """Adds two numbers.\n'),
+        ("def f(self):\n    self.open()\n", "    return self."),
+        ("\nprint(\n", "    max(1, 2)"),
+        ("names = [\n", "    'first',\n"),
+        ("Il pense aux uns, aux autres, aux siens, aux morts. ", "Elle ouvrit la porte et parla longtemps aux\n"),
+        ("She closed the door.\n", "He answered her in these words:\n"),
+        ("She closed the door.", " "),
+        ("def f(items):\n    for item in items:\n        previous = item\n", ""),
+        ("def f():\n    global total\n    total = 0\n", ""),
+        ("try:\n    import numpy\nexcept ImportError:\n    numpy = None\n", ""),
+        ('def f():\n    """Does nothing.\n\n    """\n', ""),
+        ("# vim: set tabstop=4:\n", ""),
         ("She closed the door.", ""),
         ("She closed the door.\nJane Doe", ""),
         ("def f(total):\n    return total", ""),
@@ -164,7 +179,12 @@ def test_a_users_scorer_drops_documents(tmp_path):
 
 def test_every_token_is_accounted_for_and_the_page_shows_why(tmp_path):
     blob = JUNK["encoded"]["base64"](6000, random.Random(0), "")
-    documents = [good("prose") + blob + good("code"), good("ideographs"), good("ideographs"), "<script>\0" * 50]
+    documents = [
+        good("prose") + blob + source_code("difflib"),
+        good("ideographs"),
+        good("ideographs"),
+        "<script>\0" * 50,
+    ]
     store = prepared(write_jsonl(tmp_path / "a.jsonl", documents), held_out_tokens=1000)
     totals, (cut,) = report(store), dropped(store, "cuts")
     assert totals["tokens_in"] == totals["bytes_in"] == len("".join(documents).encode())
