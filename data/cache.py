@@ -11,8 +11,12 @@ from k3train.errors import require
 SMALLEST_BUILT_IN = 1 << 24
 
 
-def prepare_store(config: DataConfig, tokens_needed: int) -> Path:
-    """The folder of the store. `tokens_needed` sizes the built-in corpus, and matters to nothing else."""
+def prepare_store(config: DataConfig, tokens_needed: int, recorded: Path | None = None) -> Path:
+    """The folder of the store. `tokens_needed` sizes the built-in corpus, and matters to nothing else.
+
+    `recorded` is the store that a run began on. While input and settings are the same, the run keeps it, though newer
+    filters would give other tokens.
+    """
     if config.path is not None and is_store(folder := Path(config.path).expanduser()):
         made_with = TokenStore(folder).manifest["tokenizer"]
         require(
@@ -25,11 +29,16 @@ def prepare_store(config: DataConfig, tokens_needed: int) -> Path:
         )
         return folder
 
-    from k3train.data.prepare.build import build, plan
+    from k3train.data.prepare.build import FIRST_RELEASED, REVISION, build, plan
     from k3train.data.prepare.report import summary
 
     needed = tokens_needed * (1.1 if config.tokenizer == "bytes" else 4.4)
-    job = plan(config, max(SMALLEST_BUILT_IN, 1 << int(needed).bit_length()))  # similar budgets share a snapshot
+    built_in_bytes = max(SMALLEST_BUILT_IN, 1 << int(needed).bit_length())  # similar budgets share a snapshot
+    if recorded and is_store(recorded):
+        keys = (plan(config, built_in_bytes, revision).key for revision in range(REVISION, FIRST_RELEASED - 1, -1))
+        if TokenStore(recorded).manifest["key"] in keys:
+            return recorded
+    job = plan(config, built_in_bytes)
     cache = config.cache or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "k3train")
     folder = Path(cache).expanduser() / job.key
     if build(job, folder) and config.path is not None:

@@ -5,8 +5,41 @@ from dataclasses import dataclass, field
 from k3train.errors import UserError, require, require_choice
 
 FILTERS = ("binary", "encoded", "log", "looping", "low_quality", "truncated")
-TASKS = ("needles", "chains", "sums", "reorder")
+TASKS = ("needles", "chains", "sums", "reorder", "recall")
 SHORTEST_TASK = 128
+MEDIA_COLUMNS = ("image", "images", "image_path", "jpg", "png", "webp", "video", "videos", "video_path", "mp4")
+MEDIA_FILTERS = ("perceptual_duplicate", "static_video")
+MOST_PIXELS = 175_000_000
+
+
+@dataclass
+class MediaConfig:
+    """How images and video enter the store."""
+
+    rendered: bool = False
+    """With no `path`: draw the built-in corpus into images and clips, each followed by the text that it shows."""
+    columns: list[str] = field(default_factory=lambda: list(MEDIA_COLUMNS))
+    """The columns or JSON keys that hold images and videos, as bytes or paths. `[]` reads the text alone."""
+    root: str | None = None
+    """The folder that paths start from and must stay inside. Unset: the input's folder."""
+    max_patches: int = 1 << 16
+    """A larger image is shrunk to about this many patches of 14 x 14 pixels, which take a quarter as many positions."""
+    fps: float = 8.0
+    """The frames taken from each second of a video. Four make a clip."""
+    max_pixels: int = MOST_PIXELS
+    """An image or frame of more pixels is refused from its header."""
+    max_frames: int = 1 << 20
+    """A video of more frames is refused: from its header, if that says how long it is."""
+    filters: list[str] = field(default_factory=lambda: list(MEDIA_FILTERS))
+    """What to remove besides media that cannot be read. `[]` keeps copies of pictures and video that stands still."""
+
+    def __post_init__(self) -> None:
+        ranges = {"max_patches": (16, 1 << 16), "fps": (0.001, 1000), "max_pixels": (1, MOST_PIXELS)}
+        for name, (least, most) in (ranges | {"max_frames": (1, 1 << 31)}).items():
+            value = getattr(self, name)
+            require(least <= value <= most, f"media.{name}={value} is out of range: use {least} to {most}.")
+        for name in self.filters:
+            require_choice("media.filters", name, *MEDIA_FILTERS)
 
 
 @dataclass
@@ -53,6 +86,9 @@ class DataConfig:
     similarity: float = 0.75
     """The Jaccard similarity from which two documents are near copies. 1 drops exact copies only."""
 
+    media: MediaConfig = field(default_factory=MediaConfig)
+    """Images and video."""
+
     workers: int | None = None
     """Local processes that prepare the store. Unset: one per core, and fewer for a small corpus."""
     ray: str | None = None
@@ -64,6 +100,10 @@ class DataConfig:
         require(0 <= self.max_removed <= 1, f"max_removed={self.max_removed} is not a share: use 0 to 1.")
         require(0.7 <= self.similarity <= 1, f"similarity={self.similarity} is out of range: use 0.7 to 1.")
         require(self.path != "", "The data path is empty: give a file or a folder of documents.")
+        require(
+            not (self.media.rendered and self.path),
+            f"media.rendered=true draws the built-in corpus: set it to false to read {self.path}.",
+        )
         require_choice("format", self.format, "auto", "jsonl", "text", "repositories")
         require_choice("token_dtype", self.token_dtype or "uint16", "uint16", "uint32")
         for name in self.filters:
@@ -125,8 +165,8 @@ class Stage:
     """How many times more often the stage reads documents that would not fit the stage before it."""
     synthetic: float = 0.0
     """The share of rows that are synthetic long-range tasks. The mixture fills the rest."""
-    tasks: list[str] = field(default_factory=lambda: list(TASKS))
-    """The kinds of synthetic task, taken in turn."""
+    tasks: list[str] = field(default_factory=lambda: ["needles", "chains", "sums", "reorder"])
+    """The kinds of synthetic task, taken in turn. There is also `recall`, which a small model learns soonest."""
     quantised: bool = False
     """Train the routed experts as MXFP4 weights on MXFP8 inputs, so that an MXFP4 export loses nothing."""
 

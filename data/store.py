@@ -8,11 +8,14 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from k3train.data.media.items import Markers, Media, Text
 from k3train.data.vocabulary import Vocabulary
 from k3train.errors import UserError
 
-VERSION = 1
+VERSION, MEDIA_VERSION = 1, 2
+"""Only a store with images or video has the later version, which a k3train that knows only text refuses."""
 MANIFEST, TOKENS, INDEX, VOCABULARY = "store.json", "tokens.bin", "index.arrow", "vocabulary.arrow"
+PICTURES, ITEMS = "media.bin", "media.arrow"
 INDEX_SCHEMA = pa.schema({"id": pa.large_string(), "source": pa.int32(), "start": pa.int64(), "size": pa.int64()})
 
 Split = Literal["train", "held_out"]
@@ -49,8 +52,8 @@ class TokenStore:
 
     def _open(self) -> None:
         self.manifest = manifest = json.loads((self.folder / MANIFEST).read_text(encoding="utf-8"))
-        if manifest["version"] != VERSION:
-            raise ValueError(f"its format is version {manifest['version']}, and this k3train reads version {VERSION}")
+        if manifest["version"] not in (VERSION, MEDIA_VERSION):
+            raise ValueError(f"its format is version {manifest['version']}, and this k3train reads versions 1 and 2")
         for name, size in manifest["file_sizes"].items():
             if (found := (self.folder / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes instead of {size}")
@@ -64,15 +67,19 @@ class TokenStore:
         self.index = read_table(self.folder / INDEX)
         self.vocabulary = Vocabulary(read_table(self.folder / VOCABULARY)["bytes"].combine_chunks(), self.end_of_text)
         self.vocab_size = self.vocabulary.size
+        self.media: Media | None = None
+        if manifest["version"] == MEDIA_VERSION:
+            self.media = Media(read_table(self.folder / ITEMS), self.folder / PICTURES, Markers(**manifest["markers"]))
 
     def split(self, split: Split) -> Documents:
         count = self.manifest["train_documents"]
         rows = self.index[:count] if split == "train" else self.index[count:]
         return Documents(*(rows[name].to_numpy() for name in ("start", "size", "source")))
 
-    def split_tokens(self, split: Split) -> np.ndarray:
-        """The split's documents, end to end."""
-        return self.tokens[: self.train_tokens] if split == "train" else self.tokens[self.train_tokens : -1]
+    def split_tokens(self, split: Split) -> np.ndarray | Text:
+        """The split's documents end to end, without their images and clips."""
+        start, stop = (0, self.train_tokens) if split == "train" else (self.train_tokens, len(self.tokens) - 1)
+        return Text(self.tokens, start, stop, self.media) if self.media else self.tokens[start:stop]
 
     def documents(self, split: Split) -> Iterator[np.ndarray]:
         """The tokens of each document's text, without end-of-text."""

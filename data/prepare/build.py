@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from k3train.data import store
-from k3train.data.config import DataConfig
+from k3train.data.config import DataConfig, MediaConfig
 from k3train.data.prepare import page, tokenizer_files
 from k3train.data.prepare.assemble import assemble
 from k3train.data.prepare.catalog import Catalog
@@ -30,8 +30,10 @@ from k3train.data.prepare.tokenizer import Tokenizer
 from k3train.data.prepare.workers import start_workers
 from k3train.errors import UserError, require
 
-REVISION = 4
+REVISION = 5
 """Raised whenever the same input and settings would give another store, so that old caches are not reused."""
+FIRST_RELEASED = 4
+"""For input and settings that this revision knew, its keys must stay as they were: runs find their stores by them."""
 NOT_CONTENT = ("path", "held_out_path", "cache", "workers", "ray")
 AFTER_SHARDS = ("held_out_tokens", "max_removed", "deduplicate", "similarity")
 BPE_SAMPLE, BPE_PARTS = 64 << 20, 16
@@ -48,7 +50,7 @@ class Job(NamedTuple):
     """The same, without the settings that apply later. A job stopped for its losses need not read everything again."""
 
 
-def plan(config: DataConfig, built_in_bytes: int = 0) -> Job:
+def plan(config: DataConfig, built_in_bytes: int = 0, revision: int = REVISION) -> Job:
     input = built_in_bytes if config.path is None else find_input(config.path, config.format)
     held_out = find_input(config.held_out_path, config.format) if config.held_out_path else None
     files = [found.files if isinstance(found, Input) else found for found in (input, held_out)]
@@ -56,8 +58,11 @@ def plan(config: DataConfig, built_in_bytes: int = 0) -> Job:
     digests = [hashlib.sha256(file.read_bytes()).digest() for file in tools]
 
     def key(*ignored: str) -> str:
-        settings = [getattr(config, field.name) for field in fields(DataConfig) if field.name not in ignored]
-        return hashlib.sha256(repr((store.VERSION, REVISION, settings, files, digests)).encode()).hexdigest()[:16]
+        settings = [
+            getattr(config, field.name) for field in fields(DataConfig) if field.name not in (*ignored, "media")
+        ]
+        settings += [config.media] if config.media != MediaConfig() else []
+        return hashlib.sha256(repr((store.VERSION, revision, settings, files, digests)).encode()).hexdigest()[:16]
 
     return Job(config, input, held_out, key(*NOT_CONTENT), key(*NOT_CONTENT, *AFTER_SHARDS))
 

@@ -27,39 +27,43 @@ def render(report: dict[str, Any]) -> str:
         [name, row["documents_in"], row["documents_kept"], row["tokens_kept"], _bars(row["tokens_by_length"], powers)]
         for name, row in sources.items()
     ]
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>Token store</title><style>{STYLE}</style>
-<h1>Token store</h1>
-{_table(["", "documents", "tokens", "bytes"], totals)}
+    body = f"""\
+{table(["", "documents", "tokens", "bytes"], totals)}
 <h2>Sources and lengths</h2>
-{_table(["source", "documents in", "kept", "tokens kept", "share of tokens, by document length up to"], source_rows)}
+{table(["source", "documents in", "kept", "tokens kept", "share of tokens, by document length up to"], source_rows)}
 <h2>Dropped documents</h2>
 {_removed(report["dropped"], "documents", "dropped.parquet")}
 <h2>Segments cut out</h2>
-{_removed(report["cuts"], "cuts", "cuts.parquet")}
-</html>
-"""
+{_removed(report["cuts"], "cuts", "cuts.parquet")}"""
+    return document("Token store", body)
 
 
-class _Markup(str):
+def document(title: str, body: str, style: str = "") -> str:
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>{escape(title)}</title><style>{STYLE}{style}</style>\n<h1>{escape(title)}</h1>\n{body}\n</html>\n"
+    )
+
+
+class Markup(str):
     """HTML that needs no escaping."""
 
 
-def _table(header: list[str], rows: list[list[Any]]) -> str:
+def table(header: list[str], rows: list[list[Any]]) -> str:
     def cell(value: Any) -> str:
-        return value if isinstance(value, _Markup) else f"{value:,}" if isinstance(value, int) else escape(value)
+        return value if isinstance(value, Markup) else f"{value:,}" if isinstance(value, int) else escape(value)
 
     body = "".join("<tr>" + "".join(f"<td>{cell(value)}</td>" for value in row) + "</tr>\n" for row in rows)
-    return f"<table><tr>{''.join(f'<th>{name}</th>' for name in header)}</tr>\n{body}</table>"
+    return f"<table><tr>{''.join(f'<th>{escape(name)}</th>' for name in header)}</tr>\n{body}</table>"
 
 
-def _bars(histogram: dict[str, int], powers: range) -> _Markup:
+def _bars(histogram: dict[str, int], powers: range) -> Markup:
     bars = []
     for power in powers:
         share = histogram.get(str(1 << power), 0) / max(sum(histogram.values()), 1)
         label = f"{1 << power % 10}{' KMGT'[power // 10]}"
         bars.append(f'<div>{f"{share:.0%}" if share else ""}<i style="height:{50 * share:.1f}px"></i>{label}</div>')
-    return _Markup(f'<div class="bars">{"".join(bars)}</div>')
+    return Markup(f'<div class="bars">{"".join(bars)}</div>')
 
 
 def _removed(reasons: dict[str, dict[str, Any]], unit: str, file: str) -> str:
@@ -72,4 +76,4 @@ def _removed(reasons: dict[str, dict[str, Any]], unit: str, file: str) -> str:
         + "</details>\n"
         for reason, row in reasons.items()
     )
-    return f"{_table(['reason', unit, 'tokens', 'bytes'], rows)}<p>{file} lists them all.</p>{examples}"
+    return f"{table(['reason', unit, 'tokens', 'bytes'], rows)}<p>{file} lists them all.</p>{examples}"

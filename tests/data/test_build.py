@@ -58,6 +58,7 @@ def test_a_ray_cluster_gives_the_same_bytes(tmp_path, corpus, expected, monkeypa
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # without one, Ray asks cloud metadata services
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "")  # or else Ray reports that statistics are off
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps Ray on the loopback address
     cluster = pytest.importorskip("ray.cluster_utils").Cluster()
     try:

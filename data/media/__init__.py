@@ -1,0 +1,1 @@
+"""Images and video at training time: where they sit in a store, and their pixels. docs/media.md is the manual."""
