@@ -21,7 +21,14 @@ from k3train.data.vocabulary import Vocabulary
 from k3train.errors import UserError, require
 
 END_OF_TEXT_NAMES = ("[EOS]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-K3_RESERVED = 256
+MEDIA_NAMES = {
+    "begin": "<|media_begin|>",
+    "content": "<|media_content|>",
+    "end": "<|media_end|>",
+    "pad": "<|media_pad|>",
+}
+"""In the order of K3's ids."""
+K3_RESERVED, K3_FIRST_MEDIA = 256, 18
 PIECE = 1 << 20
 LONG_TEXT = 4096
 RELOAD_AFTER = 48 << 20
@@ -68,6 +75,7 @@ class Tokenizer:
         except Exception as error:  # tokenizers raises the base class
             reason = str(error).partition("\n")[0]
             raise UserError(f"Cannot load the tokeniser: {reason}. Set tokenizer= to a valid file.") from None
+        self.special = special
         self.is_slow = isinstance(self._backend, _General)
         pieces = {byte: bytes([byte]) for byte in range(256)} if self._backend is None else self._backend.vocab
         pieces |= dict.fromkeys(special.values(), b"")
@@ -100,6 +108,7 @@ class Tokenizer:
                 return _General(self.folder / JSON_FILE), special
         backend = gigatoken.Tokenizer.from_tiktoken(self.folder / TIKTOKEN_FILE, "kimi")
         special = {"[EOS]": backend.vocab_size + 1, "the last reserved id": backend.vocab_size + K3_RESERVED - 1}
+        special |= {name: backend.vocab_size + i for i, name in enumerate(MEDIA_NAMES.values(), K3_FIRST_MEDIA)}
         if (self.folder / CONFIG_FILE).exists():
             named = json.loads((self.folder / CONFIG_FILE).read_bytes()).get("added_tokens_decoder", {})
             special |= {token["content"]: int(number) for number, token in named.items()}

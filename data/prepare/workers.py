@@ -1,13 +1,10 @@
 """Runs tasks in this process, in local processes or on a Ray cluster, under a progress bar."""
 
-import multiprocessing
 import os
 import re
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -15,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from k3train.data.config import DataConfig
+from k3train.data.processes import process_pool
 from k3train.errors import UserError, require
 
 T = TypeVar("T")
@@ -63,25 +61,13 @@ def start_workers(config: DataConfig, size: int, parts: int) -> Iterator[Workers
 
 @contextmanager
 def _processes(count: int) -> Iterator[Starmap]:
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
+    pool = process_pool(count)
     try:
         yield lambda function, tasks: pool.map(function, *zip(*tasks, strict=True))
     except BrokenExecutor:
         raise UserError("A worker was killed, perhaps for memory. Run again to resume, with fewer workers=.") from None
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _follow_parent() -> None:
-    """Leaves Ctrl-C to the parent, and ends this worker if the parent is killed."""
-
-    def follow() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=follow, daemon=True).start()
 
 
 @contextmanager
