@@ -6,11 +6,15 @@ The notes that a task needs are spread evenly over the row and its questions com
     chains    [4821 to 0377] ... [0377 to 9041] ...   [4821 ends at? 9041]
     sums      [box 4821 gets 3] ... [box 4821 gets 5] [box 4821? 8]
     reorder   [part 0377] text ... [part 4821] text   [order? 4821 0377]
+    recall    [QXB kwe] ...                           [QXB kwe]
+
+`recall` has eight times the notes of the others, and a question repeats its note, so a small model learns it soonest.
 """
 
 import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from string import ascii_letters
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +24,8 @@ from k3train.data.store import Split, TokenStore
 
 MOST_NOTES = 512
 TOKENS_PER_NOTE = 256
+MOST_RECALLS = 256
+TOKENS_PER_RECALL = 32
 NUDGE = 24
 """A note moves up to this many tokens on, to sit between lines or words."""
 
@@ -29,11 +35,15 @@ class Sample(NamedTuple):
     """[length + 1]: end-of-text, the text, end-of-text. Inputs leave out the last, and labels the first."""
     answers: np.ndarray
     """[questions, 2]: where each answer starts and stops in `tokens`."""
+    evidence: np.ndarray
+    """[questions]: where the first note that each answer needs starts in `tokens`."""
 
 
 Questions = list[tuple[str, str]]
 Notes = list[list[str]]
-"""Groups of notes. Each group is scattered over its own stretch of the row."""
+"""Equal groups of notes. Each group is scattered over its own stretch of the row.
+
+End to end, the notes serve the questions in turn, and then again from the first."""
 
 
 def _keys(count: int, rng: np.random.Generator) -> list[str]:
@@ -70,7 +80,7 @@ SCATTERED: dict[str, Callable[[int, np.random.Generator], tuple[Notes, Questions
 
 class Tasks:
     def __init__(self, store: TokenStore, split: Split = "train") -> None:
-        self.text, self.vocabulary = store.split_tokens(split), store.vocabulary
+        self.text, self.vocabulary, self.held_out = store.split_tokens(split), store.vocabulary, split == "held_out"
         self._spell_word = lru_cache(maxsize=None)(self.vocabulary.spell)
         self._line_break = self.vocabulary.spell("\n")[0]
         data, edges = flatten(self.vocabulary.pieces)
@@ -80,16 +90,48 @@ class Tasks:
 
     def sample(self, task: str, length: int, rng: np.random.Generator) -> Sample:
         count = min(max(length // TOKENS_PER_NOTE, 2), MOST_NOTES)
+        if task == "recall":
+            return self._recall(min(length // TOKENS_PER_RECALL, MOST_RECALLS), length, rng)
         if task == "reorder":
             return self._reorder(min(max(count // 4, 3), 64), length, rng)
         groups, questions = SCATTERED[task](count, rng)
-        notes = [self._spell(f"\n[{note}]\n") for group in groups for note in rng.permutation(group)]
-        ending, answers = self._ask([questions[i] for i in rng.permutation(len(questions))], length)
-        text = self._draw(length - 1 - len(ending) - sum(map(len, notes)), rng)
-        places = (np.arange(len(notes)) + rng.random(len(notes))) * len(text) / len(notes)
-        stretches = np.split(text, self._nudged(text, places.astype(np.int64)))
-        woven = [piece for pair in zip(stretches, [*notes, ending], strict=True) for piece in pair]
-        return self._document(woven, answers)
+        written, size = [note for group in groups for note in group], len(groups[0])
+        order = np.concatenate([start + rng.permutation(size) for start in range(0, len(written), size)])
+        notes, asked = [self._spell(f"\n[{written[i]}]\n") for i in order], rng.permutation(len(questions))
+        ending, answers = self._ask([questions[i] for i in asked], length)
+        body, starts = self._weave(np.concatenate(notes), np.array(list(map(len, notes))), length - len(ending), rng)
+        first_notes = np.unique(order % len(questions), return_index=True)[1]
+        return self._document([body, ending], answers, starts[first_notes[asked]])
+
+    def _recall(self, count: int, length: int, rng: np.random.Generator) -> Sample:
+        """Made as one array, since a small model on a GPU takes ten thousand short rows a second."""
+        letters, form = self._recall_tokens
+        # Half of the training rows trade notes for repeated questions. These easy rows are what starts the learning.
+        repeats = 0 if self.held_out else count - max(count >> (int(rng.geometric(0.5)) - 1), 1)
+        count -= repeats
+        notes, key, value = np.tile(form, (count, 1)), slice(2, 5), slice(6, 9)
+        notes[:, key] = letters[26 + rng.choice(26**3, count, replace=False)[:, None] // [26**2, 26, 1] % 26]
+        notes[:, value] = letters[rng.integers(26, size=(count, 3))]
+        asked = rng.permutation(count)
+        questions = notes[np.concatenate([asked, rng.integers(count, size=2 * repeats)]), :-1]
+        body, starts = self._weave(notes.ravel(), np.full(count, len(form)), length - questions.size, rng)
+        answers = 1 + len(body) + questions.shape[1] * np.arange(count)[:, None] + [key.stop, value.stop]
+        return self._document([body, questions.ravel()], answers, starts[asked])
+
+    @cached_property
+    def _recall_tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        """The alphabet and a note, with a token for each character."""
+        tokens = np.concatenate([self._spell_word(character) for character in f"{ascii_letters}\n[KEY val]\n"])
+        return tokens[: len(ascii_letters)], tokens[len(ascii_letters) :]
+
+    def _weave(
+        self, notes: np.ndarray, sizes: np.ndarray, stop: int, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Positions 1 to `stop` of a sample: text with these notes spread evenly over it. And where each starts."""
+        text = self._draw(stop - 1 - len(notes), rng)
+        places = (np.arange(len(sizes)) + rng.random(len(sizes))) * len(text) / len(sizes)
+        places = self._nudged(text, places.astype(np.int64))
+        return np.insert(text, places.repeat(sizes), notes), 1 + places + sizes.cumsum() - sizes
 
     def _reorder(self, count: int, length: int, rng: np.random.Generator) -> Sample:
         """Each part ends with the opening of the next, so the order is certain even where documents change."""
@@ -103,7 +145,7 @@ class Tasks:
         if overlap > NUDGE:
             edges[1:-1] = self._nudged(text, edges[1:-1])
         parts = [(headings[i], text[edges[i] : edges[i + 1] + overlap]) for i in rng.permutation(count)]
-        return self._document([*(piece for part in parts for piece in part), ending], answers)
+        return self._document([*(piece for part in parts for piece in part), ending], answers, np.array([1]))
 
     def _ask(self, questions: Questions, length: int) -> tuple[list[int], np.ndarray]:
         """The tokens that end the sample, and where the answers will be."""
@@ -129,6 +171,6 @@ class Tasks:
         nearby = text.take(places[:, None] + np.arange(min(NUDGE, len(text) // (4 * len(places)) + 1)), mode="clip")
         return np.sort(places + self._fitness[nearby].argmax(axis=1))
 
-    def _document(self, pieces: list, answers: np.ndarray) -> Sample:
+    def _document(self, pieces: list, answers: np.ndarray, evidence: np.ndarray) -> Sample:
         end = [self.vocabulary.end_of_text]
-        return Sample(np.concatenate([end, *pieces, end], dtype=np.int32, casting="unsafe"), answers)
+        return Sample(np.concatenate([end, *pieces, end], dtype=np.int32, casting="unsafe"), answers, evidence)

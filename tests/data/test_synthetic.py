@@ -1,22 +1,26 @@
 """Each task is solved here from its decoded text alone, as a model would have to."""
 
 import re
+import zlib
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from k3train.data import Curriculum, Loader, shortages, supply
+from k3train.data import Curriculum, Loader, TokenStore, shortages, supply
 from k3train.data.config import TASKS, Share, Stage
 from k3train.data.synthetic import Tasks
 from k3train.errors import UserError
 from tests.data.corpora import numbered_store, prepared, prose, write_jsonl
 
+DEFAULT = Stage(128, 1, 128).tasks
+
 
 @pytest.fixture(scope="module", params=["bytes", "bpe:600"])
 def store(request, tmp_path_factory):
     path = write_jsonl(tmp_path_factory.mktemp("tasks") / "a.jsonl", [prose(5000, seed) for seed in range(100)])
-    return prepared(path, tokenizer=request.param)
+    return prepared(path, tokenizer=request.param, held_out_tokens=10_000)
 
 
 def solve(task, text):
@@ -44,11 +48,11 @@ def solve(task, text):
 
 
 @pytest.mark.parametrize("length", [2048, 100_000])
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", DEFAULT)
 def test_the_whole_row_solves_a_task_and_no_half_of_it_does(store, task, length):
     decode = store.vocabulary.decode
     for seed in range(3):
-        tokens, spans = Tasks(store).sample(task, length, np.random.default_rng(seed))
+        tokens, spans, _ = Tasks(store).sample(task, length, np.random.default_rng(seed))
         answers = [decode(tokens[start:stop]).decode().strip() for start, stop in spans]
         assert solve(task, decode(tokens).decode()) == answers
         questions = tokens[spans[0, 0] - 20 :]
@@ -58,13 +62,47 @@ def test_the_whole_row_solves_a_task_and_no_half_of_it_does(store, task, length)
             assert solve(task, decode(local).decode()) != answers
 
 
+@pytest.mark.parametrize("split", ["train", "held_out"])
+@pytest.mark.parametrize("length", [128, 2048, 100_000])
+def test_each_recall_is_asked_for_the_first_time_and_answered_by_one_note(store, split, length):
+    decode, counts = store.vocabulary.decode, set()
+    for seed in range(8):
+        tokens, spans, _ = Tasks(store, split).sample("recall", length, np.random.default_rng(seed))
+        notes = re.findall(r"\[([A-Z]{3})( [a-z]{3})\]", decode(tokens[: spans[0, 0]]).decode())
+        asked = [(decode(tokens[a - 3 : a]).decode(), decode(tokens[a:b]).decode()) for a, b in spans]
+        assert sorted(asked) == sorted(dict(notes).items())
+        counts.add(len(notes))
+    assert max(counts) == min(length // 32, 256)
+    assert (len(counts) == 1) == (split == "held_out")
+
+
+@pytest.mark.parametrize("task", ["needles", "chains", "sums", "recall"])
+def test_the_evidence_starts_at_the_first_note_that_an_answer_needs(store, task):
+    tokens, spans, evidence = Tasks(store, "held_out").sample(task, 4096, np.random.default_rng(0))
+    text = [store.vocabulary.decode(tokens[i : i + 1]).decode() for i in range(len(tokens))]
+    body = "".join(text[: spans[0, 0]])
+    for (start, _), place in zip(spans, evidence, strict=True):
+        needed = re.findall(r"\d+|[A-Z]{3}", "".join(text[:start]).rpartition("[")[2])
+        for _ in range(3 * (task == "chains")):
+            needed += [end for key, end in re.findall(r"\[(\d+) to (\d+)\]", body) if key == needed[-1]]
+        first = re.search(rf"\n\[(code |box )?({'|'.join(needed)}) ", body).start()
+        assert len("".join(text[:place])) == first
+
+
+def test_runs_that_began_on_the_first_release_read_the_same_tasks():
+    tasks = Tasks(TokenStore(Path(__file__).parent / "stores" / "version-1"))
+    rows = [tasks.sample(task, length, np.random.default_rng(0)).tokens for task in DEFAULT for length in (128, 5000)]
+    assert zlib.crc32(np.concatenate(rows)) == 3380548142
+
+
 @pytest.mark.parametrize("length", [128, 129, 777, 1 << 20])
 def test_a_synthetic_row_is_one_full_document(store, length):
-    batch = Loader(store, Curriculum([Stage(length, 1, 4 * length, synthetic=1)]), 0).batch(1, range(4))
+    stage = Stage(length, 1, 5 * length, synthetic=1, tasks=list(TASKS))
+    batch = Loader(store, Curriculum([stage]), 0).batch(1, range(5))
     assert batch.real.all()
     assert not batch.first.any()
     assert np.array_equal(batch.tokens[:, 1:], batch.labels[:, :-1])
-    assert np.argwhere(batch.labels == store.end_of_text).tolist() == [[row, length - 1] for row in range(4)]
+    assert np.argwhere(batch.labels == store.end_of_text).tolist() == [[row, length - 1] for row in range(5)]
 
 
 def test_synthetic_rows_take_their_share_and_leave_the_real_text_as_it_is(store):
