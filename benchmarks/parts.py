@@ -69,7 +69,7 @@ def attnres_part(tokens: int, width: int, side: str) -> Call:
     inputs = {"sources": [draw(tokens, width) for _ in range(5)]}
     if side == "peer":
         return peer().DepthMix(width).cuda().bfloat16(), inputs
-    inputs |= {"query": wide(width, std=0.02), "gain": wide(width, mean=1)}
+    inputs |= {"query": [wide(width, std=0.02), wide(width, mean=1)], "gain": wide(width, mean=1)}
     return lambda **given: attnres(**given, update=None, eps=1e-5)[0], inputs
 
 

@@ -30,5 +30,5 @@ class DepthMix(nn.Module):
 
     def forward(self, residuals: Residuals) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The sublayer's input, and the sources to go on with."""
-        query = self.query * self.key_gain if self.learned else self.gain.detach()  # any will do for one source
+        query = (self.query, self.key_gain) if self.learned else ()
         return attnres(residuals.sources, residuals.update, query, self.gain, self.eps)

@@ -18,4 +18,4 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
 
 def _mixed(a: Tensor) -> bool:
-    return a.is_cuda and a.dtype == torch.bfloat16
+    return not a.is_cpu and a.dtype == torch.bfloat16

@@ -1,12 +1,14 @@
 """Muon for the buckets that have a block shape, AdamW for the rest. A step never waits for the device."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from k3train.config.optim import OptimConfig
+from k3train.ops.branches import aside, join
 from k3train.ops.muon import advance, descend
 from k3train.optim.bucket import Bucket
 from k3train.optim.muon import orthogonalise_
@@ -21,13 +23,17 @@ class Optimizer:
 
     def step(self, lr: Tensor, scale: Tensor) -> None:
         """Update masters and compute weights from the summed gradients times `scale`."""
-        for bucket in self.buckets:
-            decay = self.config.weight_decay if bucket.role.decay else 0.0
-            if bucket.role.block:
-                self._muon(bucket, lr, scale, decay, gain=0.2 * max(bucket.role.block) ** 0.5)  # AdamW's size of step
-            else:
-                self._adamw(bucket, lr, scale, decay)
+        for lane, bucket in enumerate(self.buckets):
+            aside(partial(self._update, bucket, lr, scale), lane)
+        join()
         self.updates += 1
+
+    def _update(self, bucket: Bucket, lr: Tensor, scale: Tensor) -> None:
+        decay = self.config.weight_decay if bucket.role.decay else 0.0
+        if bucket.role.block:
+            self._muon(bucket, lr, scale, decay, gain=0.2 * max(bucket.role.block) ** 0.5)  # AdamW's size of step
+        else:
+            self._adamw(bucket, lr, scale, decay)
 
     def _muon(self, bucket: Bucket, lr: Tensor, scale: Tensor, decay: float, gain: float) -> None:
         direction = torch.empty_like(bucket.master, dtype=self.dtype)

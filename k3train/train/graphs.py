@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from k3train.ops.branches import branching
+
 
 class Graphs:
     """Runs functions that take one tensor and leave their results in tensors that outlive them."""
@@ -38,7 +40,8 @@ class Graphs:
         # Graphs never overlap and keep nothing between replays, so one pool of memory serves them all.
         pool = next((graph.pool() for graph, _ in self.recorded.values()), None)
         graph, slot = torch.cuda.CUDAGraph(), torch.empty_like(like, device=self.device)
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # the loader pins memory meanwhile
+        recording = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")  # the loader pins memory meanwhile
+        with recording, branching():
             function(slot)
         self.recorded[key] = graph, slot
         return graph, slot

@@ -8,6 +8,7 @@ from k3train.config.model import ModelConfig
 from k3train.model.packing import Packing
 from k3train.model.stack import K3
 from k3train.model.weights import install
+from k3train.ops.grads import attach_sum
 from k3train.train.batches import MicroBatch
 
 
@@ -26,5 +27,7 @@ def rehearse(config: ModelConfig, tokens: int, row: int) -> None:
     meta, dtypes = torch.device("meta"), {True: torch.float32, False: torch.bfloat16}
     weights = {name: torch.empty(d.shape, dtype=dtypes[d.role.wide], device=meta) for name, d in model.declared.items()}
     install(model, weights, meta, torch.float32)
+    for weight in model.parameters():
+        attach_sum(weight, torch.empty_like(weight, dtype=torch.float32))
     ids = torch.empty(tokens, dtype=torch.int32, device=meta)
     model(ids, ids, Packing.of(ids, ids.bool(), row, whole_rows=False)).backward()

@@ -19,7 +19,7 @@ if __name__ == "__main__":
     length = recipe.curriculum.stages[0].length
     with compiling(int(arch)) as kernels:
         trainer = Trainer(recipe, Mesh.alone(meta), torch.bfloat16)
-        ids = torch.empty(max(recipe.run.micro_batch, length), dtype=torch.int32, device=meta)
+        ids = torch.empty(max(recipe.micro_batch(0), length), dtype=torch.int32, device=meta)
         trainer.parts[0](ids, ids, Packing.of(ids, ids.bool(), length, whole_rows=False)).backward()
         for bucket in trainer.engine.buckets:
             trainer.optimizer.buckets = [bucket] if bucket.role.block else []  # torch's AdamW has no meta version

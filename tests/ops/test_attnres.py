@@ -12,7 +12,7 @@ def arguments(count, tokens, width, updated=True):
     return {
         "sources": [draw(tokens, width, scale=1 + i) for i in range(count)],
         "update": draw(tokens, width) if updated else None,
-        "query": draw(width, scale=width**-0.5, dtype=torch.float32),
+        "query": [draw(width, scale=width**-0.5, dtype=torch.float32), draw(width, dtype=torch.float32)],
         "gain": draw(width, dtype=torch.float32),
         "eps": 0.1,
     }
@@ -20,9 +20,9 @@ def arguments(count, tokens, width, updated=True):
 
 def test_reference_is_the_formula():
     *sources, update = torch.randn(4, 5, 16, dtype=torch.float64)
-    query, gain = torch.randn(2, 16, dtype=torch.float64)
+    *query, gain = torch.randn(3, 16, dtype=torch.float64)
     values = torch.stack([*sources[:-1], sources[-1] + update])
-    mixed = torch.einsum("nt,ntw->tw", (F.rms_norm(values, (16,), eps=0.1) @ query).softmax(0), values)
+    mixed = torch.einsum("nt,ntw->tw", (F.rms_norm(values, (16,), query[1], 0.1) @ query[0]).softmax(0), values)
     out, returned = reference.attnres(sources, update, query, gain, 0.1)
     torch.testing.assert_close(out, F.rms_norm(mixed, (16,), gain, 0.1), rtol=0, atol=1e-13)
     assert torch.stack(returned).equal(values)
@@ -58,7 +58,11 @@ def test_one_source_gives_the_query_no_gradient(op):
     inputs = arguments(1, 9, 64)
     out, _ = op(**inputs)
     out.backward(torch.randn_like(out))
-    assert not inputs["query"].grad.any()
+    assert not any(vector.grad.any() for vector in inputs["query"])
+
+
+def test_one_source_needs_no_query():
+    assert_matches(kernel.attnres, reference.attnres, arguments(1, 9, 64) | {"query": ()})
 
 
 def test_kernel_saves_nothing_large_but_the_sources():

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from k3train.ops.grads import Remade, add_gradients
 from k3train.ops.norm.rows import (
     inverse_rms,
     load,
@@ -29,20 +30,19 @@ SLOTS = 8  # mixes share a compiled kernel if they have as many sources, rounded
 
 
 def attnres(
-    sources: Sequence[Tensor], update: Tensor | None, query: Tensor, gain: Tensor, eps: float
+    sources: Sequence[Tensor], update: Tensor | None, query: Sequence[Tensor], gain: Tensor, eps: float
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     if len(sources) > MAX_SOURCES:
         raise ValueError(f"The AttnRes kernels mix at most {MAX_SOURCES} sources, not {len(sources)}")
-    tensors = (x if x is None else x.contiguous() for x in (update, query, gain, *sources))
+    tensors = (x if x is None else x.contiguous() for x in (update, *(query or (None, None)), gain, *sources))
     out, *sources = _AttnRes.apply(eps, *tensors)
     return out, tuple(sources)
 
 
 class _AttnRes(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, eps: float, update: Tensor | None, query: Tensor, gain: Tensor, *sources: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, eps: float, update: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.vectors, sources = tensors[:3], tensors[3:]
         *closed, running = sources
         tokens, width = running.shape
         ctx.eps, ctx.updated = eps, update is not None
@@ -50,28 +50,47 @@ class _AttnRes(torch.autograd.Function):
         stats = running.new_empty(tokens, 2 * len(sources) + 1, dtype=torch.float32)
         tile = tile_for(width)
         _mix_forward[(tile.to_cover(tokens),)](
-            _slots(sources, out), update if ctx.updated else out, total, query, gain, out, stats,
+            _slots(sources, out), update if ctx.updated else out, total, *_vectors(*ctx.vectors), out, stats,
             eps, tokens, len(sources), int(ctx.updated), width, **tile._asdict()
         )  # fmt: skip
-        ctx.save_for_backward(query, gain, stats, *closed, total)
+        ctx.save_for_backward(stats, *closed, total)
+        ctx.remade = Remade(ctx, out)
         ctx.set_materialize_grads(False)
         return out, *closed, total
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, *so_far: Tensor | None) -> tuple[Tensor | None, ...]:
-        query, gain, stats, *sources = ctx.saved_tensors
+        stats, *sources = ctx.saved_tensors
         tokens, width = sources[0].shape
         d_out = torch.zeros_like(sources[0]) if d_out is None else d_out.contiguous()
         d_sources = [torch.empty_like(source) for source in sources]
         present = sum(1 << i for i, grad in enumerate(so_far) if grad is not None)
         tile = tile_for(width, backward=True)
         programs = tile.resident(tokens, d_out.device)
-        d_vectors = stats.new_empty(programs, 2, width)
+        partial_sums, out = stats.new_empty(programs, 2, width), ctx.remade.buffer(d_out)
         _mix_backward[(programs,)](
-            _slots(sources, d_out), _slots(so_far, d_out), _slots(d_sources, d_out), query, gain, stats, d_out,
-            d_vectors, ctx.eps, tokens, len(sources), present, width, **tile._asdict()
+            _slots(sources, d_out), _slots(so_far, d_out), _slots(d_sources, d_out), *_vectors(*ctx.vectors), stats,
+            d_out, out, partial_sums, ctx.eps, tokens, len(sources), present, width, **tile._asdict()
         )  # fmt: skip
-        return None, d_sources[-1] if ctx.updated else None, *d_vectors.sum(0), *d_sources
+        ctx.remade.deliver(out)
+        return None, d_sources[-1] if ctx.updated else None, *_vector_grads(partial_sums, *ctx.vectors), *d_sources
+
+
+def _vectors(query: Tensor | None, key_gain: Tensor | None, gain: Tensor) -> tuple[Tensor, ...]:
+    """Any query will do for a single source."""
+    return (gain, gain, gain) if query is None or key_gain is None else (query, key_gain, gain)
+
+
+def _vector_grads(partial_sums: Tensor, query: Tensor | None, key_gain: Tensor, gain: Tensor) -> list[Tensor | None]:
+    if query is None:
+        return [None, None, *add_gradients([gain], lambda total: total.add_(partial_sums[:, 1].sum(0)))]
+
+    def add(query_total: Tensor, key_gain_total: Tensor, gain_total: Tensor) -> None:
+        d_product, d_gain = partial_sums.sum(0)
+        torch._foreach_addcmul_([query_total, key_gain_total], [d_product, d_product], [key_gain, query])
+        gain_total.add_(d_gain)
+
+    return add_gradients([query, key_gain, gain], add)
 
 
 def _slots(tensors: Sequence[Tensor | None], filler: Tensor) -> tuple[Tensor, ...]:
@@ -106,6 +125,7 @@ def _mix_forward(
     update: tl.tensor,
     total: tl.tensor,  # the last source + update
     query: tl.tensor,
+    key_gain: tl.tensor,
     gain: tl.tensor,
     out: tl.tensor,
     stats: tl.tensor,  # [T, 2N + 1]: each source's logit and inverse RMS, then the logits' log-sum-exp
@@ -122,7 +142,7 @@ def _mix_forward(
     stats += rows * (2 * count + 1)
     for i in range(count - 1):
         prefetch(_pick(sources, i), rows, WIDTH, tokens, WIDTH)
-    query = load_vector(query, WIDTH, COLUMNS)
+    query = load_vector(query, WIDTH, COLUMNS) * load_vector(key_gain, WIDTH, COLUMNS)
 
     last = load(_pick(sources, count - 1) + at, inside) + load(update + at, inside & (updated != 0))
     last = last.to(total.dtype.element_ty)
@@ -148,10 +168,12 @@ def _mix_backward(
     so_far: tl.tuple,  # each source's gradient from later mixes
     d_sources: tl.tuple,
     query: tl.tensor,
+    key_gain: tl.tensor,
     gain: tl.tensor,
     stats: tl.tensor,
     d_out: tl.tensor,
-    d_vectors: tl.tensor,  # [programs, 2, W]: for the query and the gain
+    out: tl.tensor | None,  # to write again
+    d_vectors: tl.tensor,  # [programs, 2, W]: for the query times the key gain, and for the gain
     eps: tl.tensor,
     tokens: tl.tensor,
     count: tl.tensor,
@@ -160,7 +182,7 @@ def _mix_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    query = load_vector(query, WIDTH, COLUMNS)
+    query = load_vector(query, WIDTH, COLUMNS) * load_vector(key_gain, WIDTH, COLUMNS)
     d_query, d_gain = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     start, end = own_tiles(tokens, ROWS)
     for tile in range(start, end):
@@ -176,7 +198,9 @@ def _mix_backward(
         for i in range(count):
             mixed += tl.exp(load(row_stats + 2 * i, live) - lse) * load(_pick(sources, i) + at, inside)
         prefetch(d_out, rows + ROWS, WIDTH, tokens, WIDTH)
-        d_mixed, d_gain_rows = norm_gradients(mixed, load_vector(gain, WIDTH, COLUMNS), d_rows, eps, WIDTH)
+        d_mixed, d_gain_rows, normed = norm_gradients(mixed, load_vector(gain, WIDTH, COLUMNS), d_rows, eps, WIDTH)
+        if out is not None:
+            tl.store(out + at, normed, inside)
         d_gain += d_gain_rows
         mean_d_weight = row_dot(d_mixed, mixed)
 

@@ -12,7 +12,7 @@ from k3train.ops.precision import widen
 def attnres(
     sources: Sequence[Tensor],  # N x [T, W]: the closed blocks, then the running sum
     update: Tensor | None,  # [T, W]: the previous sublayer's output, which first joins the running sum
-    query: Tensor,  # [W], times the key norm's gain
+    query: Sequence[Tensor],  # [W] each: the query and the key norm's gain; or neither, for a single source
     gain: Tensor,  # [W], of the norm after the mix
     eps: float,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:  # [T, W], N x [T, W]
@@ -23,8 +23,10 @@ def attnres(
     if update is not None:
         sources = (*sources[:-1], sources[-1] + update)
     values = [widen(source) for source in sources]
-    query = query.to(values[0].dtype)
-    weights = torch.stack([(value @ query)[:, None] * inverse_rms(value, eps) for value in values]).softmax(0)
+    if not query:
+        return rms_norm(values[0], gain, eps).to(sources[0].dtype), tuple(sources)
+    scaled = (query[0] * query[1]).to(values[0].dtype)
+    weights = torch.stack([(value @ scaled)[:, None] * inverse_rms(value, eps) for value in values]).softmax(0)
     mixed = weights[0] * values[0]
     for weight, value in zip(weights[1:], values[1:], strict=True):
         mixed = mixed.addcmul(weight, value)

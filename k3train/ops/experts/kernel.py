@@ -7,6 +7,7 @@ Shapes: T tokens, K experts a token, E experts, L latent width, W an expert's hi
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from k3train.ops.experts.groups import Groups, group_pairs, sum_rows
 from k3train.ops.experts.products import activate, activate_backward, multiply
 from k3train.ops.experts.reference import EXACT, Rounding
 from k3train.ops.experts.weight_grads import add_outer_products
-from k3train.ops.grads import grad_sum
+from k3train.ops.grads import add_gradients
 from k3train.ops.mx import FP4, FP8
 from k3train.ops.mx.kernel import rounded
 
@@ -63,14 +64,16 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, both, *routing = ctx.saved_tensors
         (gate_ups, downs), groups, d_out = _matrices(ctx.stacks, ctx.rounding), Groups(*routing), d_out.contiguous()
-        sums, d_stacks = zip(*map(grad_sum, ctx.stacks), strict=True)
         d_both, weighted_hidden, d_weight_of_row = activate_backward(
             d_out, downs, both, groups, ctx.caps, ctx.fp8, FP8 if ctx.rounding.inputs else None
         )
         d_weights = sum_rows(d_weight_of_row[:, None], groups.row_of_pair.view(-1, 1)).view_as(groups.row_of_pair)
-        add_outer_products(sums[1::2], d_out, weighted_hidden, groups)
+        d_stacks: list[Tensor | None] = [None] * len(ctx.stacks)
+        d_stacks[1::2] = add_gradients(ctx.stacks[1::2], partial(_add_down, d_out, weighted_hidden, groups))
         del weighted_hidden  # the rows of d_x can take its memory
-        add_outer_products([total.mT for total in sums[::2]], x, d_both, groups)
+        d_stacks[::2] = add_gradients(
+            ctx.stacks[::2], lambda *totals: add_outer_products([total.mT for total in totals], x, d_both, groups)
+        )
         d_x = sum_rows(multiply(d_both, gate_ups, groups, ctx.fp8), groups.row_of_pair)
         return None, None, None, d_x, d_weights, None, *d_stacks
 
@@ -79,3 +82,7 @@ def _matrices(stacks: Sequence[Tensor], rounding: Rounding) -> tuple[Sequence[Te
     """Those of the first product and of the second. Rounding them again in backward is cheaper than keeping them."""
     stacks = [rounded(stack, FP4) for stack in stacks] if rounding.weights else stacks
     return stacks[::2], stacks[1::2]
+
+
+def _add_down(d_out: Tensor, weighted_hidden: Tensor, groups: Groups, *totals: Tensor) -> None:
+    add_outer_products(totals, d_out, weighted_hidden, groups)

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from k3train.ops.gates.situ import situ
+from k3train.ops.grads import Remade
 
 BLOCK = tl.constexpr(1024)  # elements a program: one 16-byte access a thread
 
@@ -38,13 +39,15 @@ class _SituGlu(torch.autograd.Function):
         ctx.caps = caps
         out = both.new_empty(len(both), both.shape[1] // 2)
         _situ_forward[_grid(out)](both, out, *out.shape, both.stride(0), caps)
+        ctx.remade = Remade(ctx, out)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
         (both,), d_out = ctx.saved_tensors, _dense_rows(d_out)
-        d_both = both.new_empty(both.shape)
-        _situ_backward[_grid(d_out)](both, d_out, d_both, *d_out.shape, both.stride(0), d_out.stride(0), ctx.caps)
+        d_both, out = both.new_empty(both.shape), ctx.remade.buffer(both)
+        _situ_backward[_grid(d_out)](both, d_out, d_both, out, *d_out.shape, both.stride(0), d_out.stride(0), ctx.caps)
+        ctx.remade.deliver(out)
         return d_both, None
 
 
@@ -54,13 +57,16 @@ class _SigmoidGate(torch.autograd.Function):
         ctx.save_for_backward(x, gate)
         out = x.new_empty(x.shape)
         _sigmoid_forward[_grid(x)](x, gate, out, *x.shape, x.stride(0), gate.stride(0))
+        ctx.remade = Remade(ctx, out)
         return out
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor]:
         (x, gate), d_out = ctx.saved_tensors, _dense_rows(d_out)
-        d_x, d_gate = x.new_empty(x.shape), gate.new_empty(x.shape)
-        _sigmoid_backward[_grid(x)](x, gate, d_out, d_x, d_gate, *x.shape, x.stride(0), gate.stride(0), d_out.stride(0))
+        d_x, d_gate, out = x.new_empty(x.shape), gate.new_empty(x.shape), ctx.remade.buffer(x)
+        strides = x.stride(0), gate.stride(0), d_out.stride(0)
+        _sigmoid_backward[_grid(x)](x, gate, d_out, d_x, d_gate, out, *x.shape, *strides)
+        ctx.remade.deliver(out)
         return d_x, d_gate
 
 
@@ -86,6 +92,7 @@ def _situ_backward(
     both: tl.tensor,
     d_out: tl.tensor,
     d_both: tl.tensor,
+    out: tl.tensor | None,  # to write again
     tokens: tl.tensor,
     W: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -95,10 +102,12 @@ def _situ_backward(
     row, column, inside = _elements(tokens, W)
     both += row * STRIDE + column
     d_both += row * 2 * W + column
-    _, by_gate, by_up = situ(tl.load(both, inside).to(tl.float32), tl.load(both + W, inside).to(tl.float32), CAPS)
+    value, by_gate, by_up = situ(tl.load(both, inside).to(tl.float32), tl.load(both + W, inside).to(tl.float32), CAPS)
     d_value = tl.load(d_out + row * D_OUT_STRIDE + column, inside).to(tl.float32)
     tl.store(d_both, d_value * by_gate, inside)
     tl.store(d_both + W, d_value * by_up, inside)
+    if out is not None:
+        tl.store(out + row * W + column, value, inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -123,6 +132,7 @@ def _sigmoid_backward(
     d_out: tl.tensor,
     d_x: tl.tensor,
     d_gate: tl.tensor,
+    out: tl.tensor | None,  # to write again
     tokens: tl.tensor,
     W: tl.constexpr,
     X_STRIDE: tl.constexpr,
@@ -135,3 +145,5 @@ def _sigmoid_backward(
     d_value = tl.load(d_out + row * D_OUT_STRIDE + column, inside) * opening
     tl.store(d_x + row * W + column, d_value, inside)
     tl.store(d_gate + row * W + column, d_value * value * (1 - opening), inside)
+    if out is not None:
+        tl.store(out + row * W + column, value * opening, inside)

@@ -43,8 +43,8 @@ def chunk_backward(
     states: Tensor,  # [H, N, D, D]
     d_states: Tensor,  # [H, N, D, D]
     peaks: Tensor,  # [H]
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of decay, beta, a_log and dt_bias."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of decay and beta, and parts [N, 2, H, D] of those of a_log and dt_bias."""
     heads, chunks, size = x.sizes
     keys = min(size, MOST_CHANNELS)
     d_decay, d_beta = torch.empty_like(x.decay), x.beta.new_empty(x.beta.shape)
@@ -55,8 +55,7 @@ def chunk_backward(
         TensorDescriptor.from_tensor(active.flatten(1, 3), [2, CHUNK.value, keys]),
         len(x.qkv), x.beta.stride(0), H=heads, D=size, KEYS=keys, VALUES=min(size, 32), num_warps=warps(peaks.device),
     )  # fmt: skip
-    d_a_log, d_dt_bias = d_gates.sum(0)
-    return d_decay, d_beta, d_a_log.sum(1), d_dt_bias.flatten()
+    return d_decay, d_beta, d_gates
 
 
 @triton.jit

@@ -20,7 +20,7 @@ STRETCH = tl.constexpr(192)  # tokens a backward program
 
 
 def activate_backward(x: Inputs, d_active: Tensor, peaks: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-    """The gradients of qkv, the halo and the convolution, from those of q, k and v [3, H, N, C, D]."""
+    """The gradients of qkv and the halo, and parts of the taps', from those of q, k and v [3, H, N, C, D]."""
     heads, _, size = x.sizes
     slots, stretches = 256 // size, triton.cdiv(len(x.qkv) + TAPS.value - 1, STRETCH.value)
     d_qkv, d_halo = torch.empty_like(x.qkv), None if x.halo is None else torch.empty_like(x.halo)
@@ -29,7 +29,7 @@ def activate_backward(x: Inputs, d_active: Tensor, peaks: Tensor) -> tuple[Tenso
         x.qkv, x.halo, x.taps, x.first, d_active, peaks, d_qkv, d_halo, d_taps, len(x.qkv),
         H=heads, D=size, SLOTS=slots, num_warps=1, maxnreg=168,
     )  # fmt: skip
-    return d_qkv, d_halo, d_taps.sum(0).T
+    return d_qkv, d_halo, d_taps
 
 
 @triton.jit

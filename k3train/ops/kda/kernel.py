@@ -6,11 +6,13 @@ tensors of the output's size when D is 128. Backward rebuilds the scan's other o
 Shapes: T tokens, H heads, D channels a head.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from k3train.ops.grads import Remade, add_gradients
 from k3train.ops.kda import reference, scan
 from k3train.ops.kda.chunk import Inputs
 from k3train.ops.kda.chunk_backward import chunk_backward
@@ -71,6 +73,7 @@ class Kda(torch.autograd.Function):
         eps: float,
         across: StateScan | None,
     ) -> tuple[Tensor, Tensor]:
+        ctx.weights = conv, a_log, dt_bias, gain
         taps = conv.new_empty(conv.T.shape, dtype=torch.float32).copy_(conv.T)
         first = first.contiguous()
         last = torch.searchsorted(first, first, right=True, out_int32=True)
@@ -88,14 +91,17 @@ class Kda(torch.autograd.Function):
         written, outputs, state = scan.scan_forward(operands, values, starts, runs)
         ctx.save_for_backward(*x, operands.solve, operands.reads, written, outputs, starts, transitions)
         ctx.runs, ctx.eps, ctx.across = runs, eps, across
-        return gated_norm(x, outputs, eps), state
+        ctx.remade = Remade(ctx, y := gated_norm(x, outputs, eps))
+        return y, state
 
     @staticmethod
     def backward(ctx: Any, d_y: Tensor, d_state: Tensor) -> tuple[Tensor | None, ...]:
         *given, solve, reads, written, outputs, starts, transitions = ctx.saved_tensors
         x, runs, d_ends = Inputs(*given), ctx.runs, d_state.contiguous()[None]
-        peaks = peak(d_ends)
-        d_outputs, d_gate, d_gain = gated_norm_backward(x, outputs, ctx.eps, d_y.contiguous(), peaks)
+        peaks, y = peak(d_ends), ctx.remade.buffer(d_y)
+        d_outputs, d_gate, d_gains = gated_norm_backward(x, outputs, ctx.eps, d_y.contiguous(), y, peaks)
+        ctx.remade.deliver(y)
+        del y
         operands, active = prepare(x, (solve, reads))
         if runs.chained:
             offsets = scan.summarise_backward(operands, d_outputs, peaks, runs)
@@ -104,8 +110,16 @@ class Kda(torch.autograd.Function):
         d_states, d_state = scan.scan_backward(operands, d_outputs, peaks, d_ends, active[2], runs)
         states = scan.replay(operands, written, starts, runs)
         del operands
-        d_decay, d_beta, d_a_log, d_dt_bias = chunk_backward(x, active, written, d_outputs, states, d_states, peaks)
+        d_decay, d_beta, d_gates = chunk_backward(x, active, written, d_outputs, states, d_states, peaks)
         del d_outputs, states, d_states
-        d_qkv, d_halo, d_conv = activate_backward(x, active, peaks)
-        d_weights = d_conv, d_a_log, d_dt_bias, d_gain
+        d_qkv, d_halo, d_taps = activate_backward(x, active, peaks)
+        d_weights = add_gradients(ctx.weights, partial(_add_parts, d_taps, d_gates, d_gains))
         return d_qkv, d_decay, d_beta, d_gate, *d_weights, d_state, d_halo, None, None, None, None
+
+
+def _add_parts(d_taps: Tensor, d_gates: Tensor, d_gains: Tensor, *totals: Tensor) -> None:
+    d_a_log, d_dt_bias = d_gates.sum(0)
+    for total, grad in zip(
+        totals, (d_taps.sum(0).T, d_a_log.sum(1), d_dt_bias.flatten(), d_gains.sum((0, 1))), strict=True
+    ):
+        total.add_(grad)

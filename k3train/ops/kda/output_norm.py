@@ -23,8 +23,13 @@ def gated_norm(x: Inputs, outputs: Tensor, eps: float) -> Tensor:
     return y
 
 
-def gated_norm_backward(x: Inputs, outputs: Tensor, eps: float, d_y: Tensor, peaks: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of the outputs, the gate and the gain. Raises `peaks` [H] to the largest of the first."""
+def gated_norm_backward(
+    x: Inputs, outputs: Tensor, eps: float, d_y: Tensor, y: Tensor | None, peaks: Tensor
+) -> tuple[Tensor, ...]:
+    """The gradients of the outputs and the gate, and parts [N, H, D] of the gain's. Writes `y` again, if it is given.
+
+    Raises `peaks` [H] to the largest of the outputs' gradients.
+    """
     heads, chunks, size = x.sizes
     d_outputs, d_gate = torch.empty_like(outputs, dtype=d_y.dtype), torch.empty_like(x.gate)
     d_gain = peaks.new_empty(chunks, heads, size)
@@ -33,6 +38,7 @@ def gated_norm_backward(x: Inputs, outputs: Tensor, eps: float, d_y: Tensor, pea
         x.gate,
         x.gain,
         d_y,
+        y,
         d_outputs,
         d_gate,
         d_gain,
@@ -44,7 +50,7 @@ def gated_norm_backward(x: Inputs, outputs: Tensor, eps: float, d_y: Tensor, pea
         ROWS=1024 // size,
         num_warps=2,
     )
-    return d_outputs, d_gate, d_gain.sum((0, 1))
+    return d_outputs, d_gate, d_gain
 
 
 @triton.jit
@@ -96,6 +102,7 @@ def norm_backward_kernel(
     gate: tl.tensor,
     gain: tl.tensor,
     d_y: tl.tensor,
+    y: tl.tensor | None,
     d_outputs: tl.tensor,
     d_gate: tl.tensor,
     d_gain: tl.tensor,  # [N, H, D] partial sums
@@ -112,6 +119,8 @@ def norm_backward_kernel(
         out, scale, inner, outer, real = load_rows(outputs, offset, tokens, eps, H, D, ROWS)
         logits, grad = tl.load(gate + outer, real, 0.0).to(tl.float32), tl.load(d_y + outer, real, 0.0).to(tl.float32)
         opened = logistic(logits)
+        if y is not None:
+            tl.store(y + outer, out * gains * opened, real)
         grad *= opened
         d_gains += grad * out
         grad *= gains

@@ -1,7 +1,7 @@
 """Dense projections on cuBLAS. Every sum around them happens in a product's epilogue, so autograd launches none."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,50 +9,78 @@ from torch import Tensor
 
 from k3train.ops import fp8
 from k3train.ops.dispatch import in_fp8
-from k3train.ops.grads import grad_sum
+from k3train.ops.grads import Remade, add_gradients, has_sum
 from k3train.ops.matmul import add_product, wide_product
 
 FP8_FROM = 1024  # channels; on narrower matrices, quantising costs more than it saves
 
 
 def linear(x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
-    return Linears.apply(x, 0, add_to, weight)[0]
+    return Linears.apply(x, 0, 0, add_to, weight)[0]
 
 
 def linears(x: Tensor, weights: Sequence[Tensor], wide: int = 0, thin: int = 0) -> tuple[Tensor, ...]:
-    if not thin:
-        return Linears.apply(x, wide, None, *weights)
-    sizes = [len(weight) for weight in weights[-thin:]]
-    filler = x.new_zeros(-sum(sizes) % 16, x.shape[1])  # cuBLAS is slow on rows that are not aligned
-    *products, joined = Linears.apply(x, wide, None, *weights[:-thin], torch.cat([*weights[-thin:], filler]))
-    return *products, *joined.split([*sizes, len(filler)], 1)[:-1]
+    return Linears.apply(x, wide, thin, None, *weights)
 
 
 class Linears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, wide: int, add_to: Tensor | None, *weights: Tensor) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(x)
-        ctx.weights, ctx.added = weights, add_to is not None
-        ctx.narrow = [i >= wide and _takes_fp8(weight) for i, weight in enumerate(weights)]
+    def forward(
+        ctx: Any, x: Tensor, wide: int, thin: int, add_to: Tensor | None, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.remade = Remade.of(x) if all(map(has_sum, weights)) else None
+        ctx.save_for_backward(None if ctx.remade else x)
+        ctx.weights, ctx.thin, ctx.added = weights, thin, add_to is not None
+        matrices = _joined(weights, thin, 0)
+        ctx.narrow = [i >= wide and _takes_fp8(matrix) for i, matrix in enumerate(matrices)]
         if add_to is not None:
             ctx.mark_dirty(add_to)
             return (_product(x, weights[0], ctx.narrow[0], add_to),)
         codes = cache(lambda: fp8.quantise(x))
-        return tuple(
-            wide_product(x, weight.T) if i < wide else fp8.product(codes(), weight) if ctx.narrow[i] else x @ weight.T
-            for i, weight in enumerate(weights)
-        )
+        products = [
+            wide_product(x, matrix.T) if i < wide else fp8.product(codes(), matrix) if ctx.narrow[i] else x @ matrix.T
+            for i, matrix in enumerate(matrices)
+        ]
+        ctx.joined = matrices[-1:] if thin else []
+        return (*products[:-1], *_parts(products[-1], weights[-thin:], 1)) if thin else tuple(products)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), dx, weight_grads = ctx.saved_tensors, None, []
-        for grad, weight, narrow in zip(grads, ctx.weights, ctx.narrow, strict=True):
-            grad = grad.to(x.dtype)
-            dx = _product(grad, weight.T, narrow, dx)
-            total, returned = grad_sum(weight)
-            add_product(total, grad.T, x)
-            weight_grads.append(returned)
-        return dx, None, grads[0] if ctx.added else None, *weight_grads
+        weights, thin, dx = ctx.weights, ctx.thin, None
+        joined = _joined([grad.to(weights[0].dtype) for grad in grads], thin, 1)
+        for grad, matrix, narrow in zip(
+            joined, (*weights[:-thin], *ctx.joined) if thin else weights, ctx.narrow, strict=True
+        ):
+            dx = _product(grad, matrix.T, narrow, dx)
+
+        def weight_grads(x: Tensor) -> list[Tensor | None]:
+            return add_gradients(weights, partial(_add_products, joined, x, thin))
+
+        if ctx.remade:
+            ctx.remade.waiting.append(weight_grads)
+        d_weights = [None] * len(weights) if ctx.remade else weight_grads(*ctx.saved_tensors)
+        return dx, None, None, grads[0] if ctx.added else None, *d_weights
+
+
+def _joined(tensors: Sequence[Tensor], thin: int, dim: int) -> Sequence[Tensor]:
+    """With the last `thin` of them as one, filled to a multiple of 16: cuBLAS is slow on rows that are not aligned."""
+    if not thin:
+        return tensors
+    shape = list(tensors[-1].shape)
+    shape[dim] = -sum(tensor.shape[dim] for tensor in tensors[-thin:]) % 16
+    return *tensors[:-thin], torch.cat([*tensors[-thin:], tensors[-1].new_zeros(shape)], dim)
+
+
+def _parts(joined: Tensor, weights: Sequence[Tensor], dim: int) -> Sequence[Tensor]:
+    sizes = [len(weight) for weight in weights]
+    return joined.narrow(dim, 0, sum(sizes)).split(sizes, dim)
+
+
+def _add_products(grads: Sequence[Tensor], x: Tensor, thin: int, *totals: Tensor) -> None:
+    for total, grad in zip(totals[: len(totals) - thin], grads, strict=False):
+        add_product(total, grad.T, x)
+    if thin:
+        torch._foreach_add_(totals[-thin:], _parts(wide_product(grads[-1].T, x), totals[-thin:], 0))
 
 
 def _takes_fp8(weight: Tensor) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from k3train.ops.dispatch import with_kernel
-from k3train.ops.grads import grad_sum
+from k3train.ops.grads import add_gradients
 from k3train.ops.loss import reference
 from k3train.ops.matmul import add_product
 from k3train.ops.precision import wide_dtype
@@ -44,6 +44,4 @@ class HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, dhead = ctx.saved_tensors
-        total, returned = grad_sum(ctx.head)
-        total.addcmul_(dhead, grad)
-        return dx * grad, returned, None, None
+        return dx * grad, *add_gradients([ctx.head], lambda total: total.addcmul_(dhead, grad)), None, None

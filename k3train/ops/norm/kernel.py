@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from k3train.ops.grads import Remade, add_gradients
 from k3train.ops.norm.rows import (
     inverse_rms,
     load,
@@ -30,21 +31,22 @@ class _RmsNorm(torch.autograd.Function):
         tokens, width = x.shape
         tile, out = tile_for(width), x.new_empty(x.shape)
         _norm_forward[(tile.to_cover(tokens),)](x, gain, out, eps, tokens, x.stride(0), width, **tile._asdict())
-        ctx.save_for_backward(x, gain)
-        ctx.eps = eps
+        ctx.save_for_backward(x)
+        ctx.gain, ctx.eps, ctx.remade = gain, eps, Remade(ctx, out)
         return out
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, gain = ctx.saved_tensors
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), gain, out = ctx.saved_tensors, ctx.gain, ctx.remade.buffer(d_out)
         tokens, width = x.shape
         tile = tile_for(width, backward=True)
         programs = tile.resident(tokens, x.device)
         d_x, d_gains = x.new_empty(x.shape), x.new_empty(programs, width, dtype=torch.float32)
         _norm_backward[(programs,)](
-            x, gain, d_out.contiguous(), d_x, d_gains, ctx.eps, tokens, x.stride(0), width, **tile._asdict()
+            x, gain, d_out.contiguous(), out, d_x, d_gains, ctx.eps, tokens, x.stride(0), width, **tile._asdict()
         )
-        return d_x, d_gains.sum(0), None
+        ctx.remade.deliver(out)
+        return d_x, *add_gradients([gain], lambda total: total.add_(d_gains.sum(0))), None
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -69,6 +71,7 @@ def _norm_backward(
     x: tl.tensor,
     gain: tl.tensor,
     d_out: tl.tensor,
+    out: tl.tensor | None,  # to write again
     d_x: tl.tensor,
     d_gains: tl.tensor,  # [programs, W]
     eps: tl.tensor,
@@ -86,9 +89,11 @@ def _norm_backward(
         at = rows * WIDTH + columns
         prefetch(x, rows + ROWS, stride, tokens, WIDTH)
         prefetch(d_out, rows + ROWS, WIDTH, tokens, WIDTH)
-        d_rows, d_gain_rows = norm_gradients(
+        d_rows, d_gain_rows, normed = norm_gradients(
             load(x + rows * stride + columns, inside), gain, load(d_out + at, inside), eps, WIDTH
         )
         tl.store(d_x + at, d_rows, inside)
+        if out is not None:
+            tl.store(out + at, normed, inside)
         d_gain += d_gain_rows
     store_vector(d_gains, tl.program_id(0), d_gain, WIDTH)

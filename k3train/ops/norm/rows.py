@@ -96,8 +96,8 @@ def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def norm_gradients(
     x: tl.tensor, gain: tl.tensor, d_out: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The gradient of x, and each row's share of the gain's."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The gradient of x, each row's share of the gain's, and the norm's output."""
     scale = inverse_rms(x, eps, WIDTH)
     unit, d_unit = x * scale, d_out * gain
-    return scale * (d_unit - unit * (row_dot(d_unit, unit) / WIDTH)), d_out * unit
+    return scale * (d_unit - unit * (row_dot(d_unit, unit) / WIDTH)), d_out * unit, unit * gain
