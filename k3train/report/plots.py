@@ -52,18 +52,29 @@ def panels(count: int = 1, columns: int = 3, size: tuple[float, float] = (4.2, 3
         yield [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def save(axes: Axes, file: Path | io.BytesIO, kind: str | None = None) -> None:
-    """Write the whole figure that `axes` is in. The kind, png or svg, is by default the file's suffix."""
+def image(axes: Axes, kind: str) -> bytes:
+    """The whole figure that `axes` is in, as png or svg."""
     assert isinstance(axes.figure, Figure)
     with style.context(["default", LOOK]):  # ticks are made as they are drawn
-        axes.figure.savefig(file, format=kind, metadata={"Date": None})
+        axes.figure.savefig(file := io.BytesIO(), format=kind, metadata={"Date": None})
+    return file.getvalue()
+
+
+def save(axes: Axes, file: Path) -> None:
+    file.write_bytes(image(axes, file.suffix[1:]))
 
 
 def inline(axes: Axes, description: str) -> str:
     """The whole figure as an HTML image that needs no other file."""
-    save(axes, file := io.BytesIO(), "svg")
-    source = f"data:image/svg+xml;base64,{base64.b64encode(file.getvalue()).decode()}"
+    source = f"data:image/svg+xml;base64,{base64.b64encode(image(axes, 'svg')).decode()}"
     return f'<img alt="{html.escape(description)}" style="max-width:100%" src="{source}">'
+
+
+def legend(axes: Axes, **options: Any) -> None:
+    """Of whatever has a label, each label once."""
+    handles, labels = axes.get_legend_handles_labels()
+    if named := dict(zip(labels, handles, strict=True)):
+        axes.legend(named.values(), named.keys(), **options)
 
 
 def short(value: float) -> str:

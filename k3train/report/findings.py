@@ -1,0 +1,205 @@
+"""A study in words and tables, for the terminal and the page alike, and as fit.json."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from k3train.report.page import Section
+from k3train.report.plots import scientific, short
+from k3train.scaling.fitting import isoflop
+from k3train.scaling.fitting.fitted import Estimate, Fitted
+from k3train.scaling.fitting.law import Law
+from k3train.scaling.fitting.points import grouped, off
+from k3train.scaling.fitting.study import Study, Variant
+
+VERSION = 1
+MOST_NAMES = 12
+
+
+def sections(study: Study) -> list[Section]:
+    def rows(of: Callable[[Variant], Iterator[dict[str, str]]]) -> list[dict[str, str]]:
+        named = len(study.variants) > 1
+        return [{"variant": variant.name * named} | row for variant in study.variants for row in of(variant)]
+
+    def best(variant: Variant) -> Iterator[dict[str, str]]:
+        for run in map(variant.fit.best, study.budgets) if variant.fit else ():
+            sizes = {"params": _range(run.params, short), "tokens": _range(run.tokens, short)}
+            yield {"FLOPs": scientific(run.flops), **sizes, "loss": _range(run.loss)}
+
+    def forecasts(variant: Variant) -> Iterator[dict[str, str]]:
+        for run in study.config.forecast if variant.fit else ():
+            assert variant.fit
+            yield sized(*run, variant.fit.flops(*run)) | {"loss": _range(variant.fit.forecast(*run))}
+
+    def held_out(variant: Variant) -> Iterator[dict[str, str]]:
+        for run in variant.held_out[-MOST_NAMES:]:
+            yield sized(run.params, run.tokens, run.flops) | outcome(run.forecast, run.loss)
+
+    def minima(variant: Variant) -> Iterator[dict[str, str]]:
+        for curve in variant.curves:
+            row = {"FLOPs": scientific(curve.flops), "sizes": str(len(curve.points.loss)), "best params": "none inside"}
+            yield row | (
+                {"best params": short(curve.minimum), "loss": f"{curve.loss(curve.minimum):.4f}"}
+                if curve.minimum
+                else {}
+            )
+
+    def exponents(variant: Variant) -> Iterator[dict[str, str]]:
+        found = {"by the law": variant.fit and Estimate.of(variant.fit.size_exponent())}
+        found["by the minima"] = isoflop.size_exponent(variant.curves)
+        if row := {name: _range(estimate, "{:.2f}".format) for name, estimate in found.items() if estimate}:
+            yield row
+
+    multipliers = [
+        {"variant": found.variant, "baseline": found.baseline, "baseline's FLOPs": scientific(found.flops)}
+        | {"loss": f"{found.loss:.4f}", "multiplier": _range(found.multiplier, "{:.3g}x".format)}
+        | {"note": "extrapolated" * found.extrapolated}
+        for found in study.multipliers
+    ]
+    every = [
+        Section("The law", "loss = E + A / params^alpha + B / tokens^beta. Brackets hold 95% intervals.", _laws(study)),
+        Section(
+            "Compute multiplier",
+            "How many times fewer FLOPs reach the baseline's loss, each at its best size.",
+            multipliers,
+        ),
+        Section("Left out", "", rows(_left_out), words=True),
+        Section("Cautions", "", rows(lambda variant: ({"caution": text} for text in cautions(variant))), words=True),
+        Section("Forecasts", "", rows(forecasts)),
+        Section("The best run for a budget", "", rows(best)),
+        Section("Held out", _held_out_text(study), rows(held_out)),
+        Section("IsoFLOP minima", "", rows(minima)),
+        Section("The best size grows as this power of the budget", "", rows(exponents)),
+    ]
+    return [section for section in every if section.rows]
+
+
+def _laws(study: Study) -> list[dict[str, str]]:
+    """A column for each variant."""
+    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    for variant, fit in study.fits.items():
+        facts = {name: _range(estimate, "{:.4g}".format) for name, estimate in fit.constants().items()}
+        for name, fact in (facts | {"points": str(len(fit.points.loss)), "scatter": f"{fit.noise:.2%}"}).items():
+            rows[name][variant if len(study.variants) > 1 else "value"] = fact
+    return [{"": name} | row for name, row in rows.items()]
+
+
+def sized(params: float, tokens: float, flops: float) -> dict[str, str]:
+    return {"params": short(params), "tokens": short(tokens), "FLOPs": scientific(flops)}
+
+
+def outcome(forecast: Estimate, loss: float | None) -> dict[str, str]:
+    measured = {"measured": f"{loss:.4f}", "error": f"{forecast.value / loss - 1:+.2%}"} if loss else {}
+    return {"forecast": _range(forecast)} | measured
+
+
+def cautions(variant: Variant) -> Iterator[str]:
+    if variant.refusal:
+        yield f"No law: {variant.refusal}."
+    for search in variant.searches:
+        if search.best in (min(search.losses), max(search.losses)):
+            run = f"{short(search.run.params)} params and {short(search.run.tokens)} tokens"
+            yield f"At {run}, the best {search.setting} ({search.best:g}) is at the edge of the grid: search beyond it."
+    for edge in ("smallest", "largest"):
+        if budgets := [scientific(curve.flops) for curve in variant.curves if curve.edge == edge]:
+            yield f"At {_some(budgets)} FLOPs the {edge} size did best: the optimum is at the edge of the grid."
+    if variant.suspects:
+        suspects = [f"{name} ({off(ratio)} the law)" for name, ratio in variant.suspects]
+        yield f"Outliers that were kept: {_some(suspects)}. leave_out= removes a run."
+    if missed := [run for run in variant.held_out if not run.forecast.holds(run.loss)]:
+        yield (
+            f"{len(missed)} of {len(variant.held_out)} held-out runs fell outside their 95% intervals. "
+            "Where many do, the law bends and its intervals for larger runs are too narrow."
+        )
+    if variant.fit:
+        yield from _law_cautions(variant.fit, bool(variant.held_out))
+
+
+def _law_cautions(fit: Fitted, checked: bool) -> Iterator[str]:
+    points, constants = fit.points, fit.constants()
+    if not checked:
+        yield "No held-out check: the runs below the largest budget cannot determine the law alone."
+    for exponent, name in (("alpha", "params"), ("beta", "tokens")):
+        if constants[exponent].high > 3 * constants[exponent].low:
+            yield f"{exponent} is barely determined: widen the range of {name}."
+    if fit.law.E < 1e-6:
+        yield "E is at its bound of 0: these runs show no floor yet, so forecasts far beyond them will be too low."
+    best, tried = fit.best(float(np.median(points.flops))), points.tokens / points.params
+    if not tried.min() <= (ratio := best.tokens.value / best.params.value) <= tried.max():
+        yield (
+            f"The law's optimum, {short(ratio)} tokens a parameter, is beyond the edge of the grid "
+            f"({short(tried.min())} to {short(tried.max())}), so best sizes and multipliers are extrapolated."
+        )
+    if (error := abs(fit.flops(points.params, points.tokens) / points.flops - 1).max()) > 0.1:
+        yield f"FLOPs a token are up to {error:.0%} from a power of params, and so are the budgets given here."
+
+
+def _left_out(variant: Variant) -> Iterator[dict[str, str]]:
+    for reason, runs in grouped(variant.runs, lambda run: run.left_out).items():
+        if reason:
+            names = [f"{run.name} (loss {run.loss:.4g})" if run.loss > 0 else run.name for run in runs]
+            yield {"runs": _some(names), "why": reason}
+
+
+def _held_out_text(study: Study) -> str:
+    errors = [abs(run.error) for variant in study.variants for run in variant.held_out] or [0]
+    return (
+        f"A law fitted without the {len(errors)} largest points misses them by {np.mean(errors):.2%} on average, "
+        f"and by {max(errors):.2%} at worst."
+    )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:MOST_NAMES]) + f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
+
+
+def _range(estimate: Estimate, form: Callable[[float], str] = "{:.4f}".format) -> str:
+    return "{} ({} to {})".format(*map(form, estimate))
+
+
+def record(study: Study) -> dict[str, Any]:
+    """fit.json. The first variant's law also stands at the top, where a table with one variant is read."""
+    variants = {variant.name: _variant_record(variant, study) for variant in study.variants}
+    first = variants[name := next(iter(study.fits or variants))]
+    top = {key: first.get(key) for key in (*Law._fields, "intervals", "points", "left_out", "cautions")}
+    rest = {"variants": variants, "multipliers": study.multipliers, "settings": asdict(study.config)}
+    return _plain({"version": VERSION, "variant": name} | top | rest)
+
+
+def _variant_record(variant: Variant, study: Study) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if fit := variant.fit:
+        found = fit.law._asdict() | {"intervals": {name: both[1:] for name, both in fit.constants().items()}}
+        found |= {"points": len(fit.points.loss), "scatter": fit.noise}
+        found["size_exponent"] = Estimate.of(fit.size_exponent())
+        found["best"] = [fit.best(flops) for flops in study.budgets]
+        found["forecasts"] = [
+            {"params": params, "tokens": tokens, "loss": fit.forecast(params, tokens)}
+            for params, tokens in study.config.forecast
+        ]
+        found["held_out"] = [run._asdict() | {"error": run.error} for run in variant.held_out]
+    found["isoflop"] = [
+        {"flops": curve.flops, "params": curve.minimum, "edge": curve.edge or None}
+        | {"loss": curve.minimum and float(curve.loss(curve.minimum))}
+        for curve in variant.curves
+    ]
+    found["isoflop_size_exponent"] = isoflop.size_exponent(variant.curves)
+    found["left_out"] = [
+        {"name": run.name, "line": run.line, "loss": run.loss, "why": run.left_out}
+        for run in variant.runs
+        if run.left_out
+    ]
+    return found | {"cautions": list(cautions(variant))}
+
+
+def _plain(value: Any) -> Any:
+    """Named tuples become objects, and what JSON has no number for becomes null."""
+    if hasattr(value, "_asdict") or isinstance(value, dict):
+        return {key: _plain(item) for key, item in (value if isinstance(value, dict) else value._asdict()).items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

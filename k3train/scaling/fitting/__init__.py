@@ -1,0 +1,1 @@
+"""From a table of runs to scaling laws, forecasts and compute multipliers, each with its interval."""

@@ -1,0 +1,202 @@
+"""Everything that a table of runs has to say: each variant's law and curves, checks on them, and the multipliers."""
+
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from k3train.errors import require
+from k3train.scaling.fitting import isoflop
+from k3train.scaling.fitting.config import FitConfig
+from k3train.scaling.fitting.fitted import Estimate, Fitted
+from k3train.scaling.fitting.points import (
+    Points,
+    grouped,
+    leave_out_beaten,
+    leave_out_diverged,
+    leave_out_outliers,
+    obstacle,
+    outliers,
+    points_of,
+)
+from k3train.scaling.fitting.table import SEARCHED, Run, read_runs
+
+
+class HeldOut(NamedTuple):
+    params: float
+    tokens: float
+    flops: float
+    loss: float
+    forecast: Estimate
+
+    @property
+    def error(self) -> float:
+        return self.forecast.value / self.loss - 1
+
+
+class Search(NamedTuple):
+    """Runs that differ only in one setting."""
+
+    setting: str
+    run: Run  # one of them
+    losses: dict[float, float]  # the median at each value, in order; infinite where it diverged
+
+    @property
+    def best(self) -> float:
+        return min(self.losses, key=self.losses.__getitem__)
+
+
+class Multiplier(NamedTuple):
+    """The baseline, given `flops`, reaches `loss`. The variant reaches it with `multiplier` times fewer."""
+
+    variant: str
+    baseline: str
+    flops: float
+    loss: float
+    multiplier: Estimate
+    extrapolated: bool
+
+
+@dataclass
+class Variant:
+    name: str
+    runs: list[Run]
+    searches: list[Search]
+    curves: list[isoflop.Curve] = field(default_factory=list)
+    fit: Fitted | None = None
+    refusal: str = ""  # why it has no fit
+    held_out: list[HeldOut] = field(default_factory=list)
+    suspects: list[tuple[str, float]] = field(
+        default_factory=list
+    )  # outliers that were kept: name, loss over the law's
+
+
+@dataclass
+class Study:
+    config: FitConfig
+    path: Path
+    runs: list[Run]
+    variants: list[Variant]
+
+    @property
+    def fits(self) -> dict[str, Fitted]:
+        return {variant.name: variant.fit for variant in self.variants if variant.fit}
+
+    @property
+    def refusal(self) -> str:
+        """Why no variant has a law."""
+        named = len(self.variants) > 1
+        reasons = "; ".join(f"for {variant.name}, " * named + variant.refusal for variant in self.variants[:5])
+        gone = [f"{run.name} ({run.left_out})" for run in self.runs if run.left_out]
+        left_out = f" Left out: {len(gone)} of {len(self.runs)} runs, such as {gone[0]}." if gone else ""
+        return f"{self.path} cannot determine the law: {reasons}.{left_out}"
+
+    @property
+    def budgets(self) -> list[float]:
+        largest = max((fit.points.flops.max() for fit in self.fits.values()), default=0)
+        return self.config.budgets or [float(f"{largest * times:.2g}") for times in (1, 10, 100)]
+
+    @property
+    def multipliers(self) -> list[Multiplier]:
+        """For each variant, first where both laws are best known, then at the largest run and at `budgets=`."""
+        if len(fits := self.fits) < 2:
+            return []
+        middle = float(np.exp(np.mean([np.log(fit.points.flops).mean() for fit in fits.values()])))
+        baseline = self.config.baseline or max(fits, key=lambda name: fits[name].frontier(middle)[0])
+        if baseline not in fits:
+            return []
+        base, found = fits.pop(baseline), []
+        least, most = base.points.flops.min(), base.points.flops.max()
+        for name, fit in fits.items():
+            span = fit.points.flops.min(), fit.points.flops.max()
+            shared = np.clip([base.flops_for(fit.frontier(flops)[0])[0] for flops in span], least, most)
+            for flops in map(float, dict.fromkeys([shared.prod() ** 0.5, most, *self.config.budgets])):
+                loss, times = float(base.frontier(flops)[0]), Estimate.of(fit.multiplier(base, flops))
+                inside = least <= flops <= most and span[0] * times.value <= flops <= span[1] * times.value
+                found.append(Multiplier(name, baseline, flops, loss, times, not inside))
+        return found
+
+
+def analyse(config: FitConfig) -> Study:
+    path = Path(config.runs).expanduser()
+    runs = read_runs(path := path / "runs.csv" if path.is_dir() else path)
+    for name in [*config.leave_out, *config.keep]:
+        require(any(run.among([name]) for run in runs), f"{path} has no run {name}: give a name, or a line's number.")
+    variants = grouped(runs, lambda run: run.variant)
+    known = config.baseline in (None, *variants)
+    require(known, f"baseline={config.baseline} is not in the variant column: use one of {', '.join(variants)}.")
+    for run in runs:
+        if run.among(config.leave_out):
+            run.left_out = "named in leave_out"
+    return Study(config, path, runs, [_variant(name, its_runs, config) for name, its_runs in variants.items()])
+
+
+def _variant(name: str, runs: list[Run], config: FitConfig) -> Variant:
+    variant, seed = Variant(name, runs, _searches(runs)), zlib.crc32(name.encode())
+    leave_out_beaten(runs)
+    leave_out_diverged(runs, config.keep)
+    variant.refusal = obstacle(points_of(runs))
+    if not variant.refusal and config.outliers == "drop":
+        leave_out_outliers(runs, config.keep)
+    points = points_of(runs)
+    variant.curves = isoflop.curves(points)
+    if variant.refusal:
+        return variant
+    fit = Fitted(points, config.draws, seed)
+    if not (refusal := _flat(fit)):
+        variant.fit, variant.held_out = fit, _held_out(points, config.draws, seed)
+        variant.suspects = [(", ".join(run.name for run in same), ratio) for same, ratio, _ in outliers(runs)]
+    variant.refusal = refusal
+    return variant
+
+
+def _flat(fit: Fitted) -> str:
+    law, points = fit.law, fit.points
+    terms = {"params": law.A * points.params**-law.alpha, "tokens": law.B * points.tokens**-law.beta}
+    for name, term in terms.items():
+        if np.ptp(term) < 2 * max(fit.noise, 1e-4) * np.median(points.loss):
+            return f"the loss does not fall with {name} by more than its scatter of {fit.noise:.1%}, so widen the grid"
+    return "" if fit.growth > 0.1 else "flops / tokens does not grow with params, so check the flops column"
+
+
+def _held_out(points: Points, draws: int, seed: int) -> list[HeldOut]:
+    """The largest tenth of the runs, with the rest of their budget, as the others forecast them."""
+    largest = points.flops * isoflop.SAME_BUDGET >= np.sort(points.flops)[-max(1, len(points.flops) // 10)]
+    if obstacle(points.where(~largest)):
+        return []
+    fit, held = Fitted(points.where(~largest), draws, seed), points.where(largest)
+    rows = sorted(np.transpose([held.flops, held.params, held.tokens, held.loss]).tolist())
+    return [HeldOut(params, tokens, flops, loss, fit.forecast(params, tokens)) for flops, params, tokens, loss in rows]
+
+
+def _searches(runs: list[Run]) -> list[Search]:
+    found = []
+    scored = [run for run in runs if not run.left_out or run.left_out.startswith("diverged")]
+    for setting in SEARCHED:
+        found += [search for same in _alike(scored, setting) if len((search := _search(same, setting)).losses) > 1]
+    return [search for search in found if np.isfinite(search.losses[search.best])]
+
+
+def _alike(runs: list[Run], setting: str) -> list[list[Run]]:
+    """Groups that share a size, a length and the other setting. Another batch rounds the length another way."""
+
+    def key(run: Run) -> tuple[float, ...]:
+        return run.params, *(value for name, value in run.searched.items() if name != setting)
+
+    groups: list[list[Run]] = []
+    for same in grouped((run for run in runs if setting in run.searched), key).values():
+        shortest = 0.0
+        for run in sorted(same, key=lambda run: run.tokens):
+            if run.tokens > shortest * isoflop.SAME_BUDGET:
+                shortest, groups = run.tokens, [*groups, []]
+            groups[-1].append(run)
+    return groups
+
+
+def _search(runs: list[Run], setting: str) -> Search:
+    values = sorted(grouped(runs, lambda run: run.searched[setting]).items())
+    losses = {value: median(np.inf if run.left_out else run.loss for run in seeds) for value, seeds in values}
+    return Search(setting, runs[0], losses)
