@@ -18,13 +18,13 @@ class ExportConfig:
     """The folder to make. It must be new or empty."""
     step: int | None = None
     """The checkpoint to take; by default the newest."""
-    experts: str = "bf16"
-    """How the routed experts are stored: `bf16` or `mxfp4`."""
+    experts: str = "auto"
+    """How the routed experts are stored: `bf16`, `mxfp4`, or `auto` for the form that they were last trained in."""
     shard_gb: float = 5.0
     """The most gigabytes of tensors in one file, unless a single tensor is larger."""
     store: str | None = None
     """The run's token store, if it has moved. `none` leaves the tokeniser out."""
 
     def __post_init__(self) -> None:
-        require_choice("experts", self.experts, "bf16", "mxfp4")
+        require_choice("experts", self.experts, "auto", "bf16", "mxfp4")
         require(self.shard_gb > 0, f"shard_gb={self.shard_gb} is too small: use a positive number.")

@@ -1,7 +1,9 @@
 """The shape of the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 
+from k3train.config.vision import VisionConfig
 from k3train.errors import require, require_at_least
 
 WIDTHS = (
@@ -61,6 +63,9 @@ class ModelConfig:
     """Epsilon of every RMSNorm but the two inside MLA."""
     init_std: float = 0.02
     """Standard deviation of the initial matrices and convolutions (ours)."""
+    mtp: bool = False
+    """Train a multi-token prediction layer too. Exports leave it out."""
+    vision: VisionConfig = field(default_factory=VisionConfig)
 
     def __post_init__(self) -> None:
         counts = ("vocab", "layers", "block", "kda_heads", "kda_dim", "mla_heads", "top_k", "shared_experts")
@@ -74,6 +79,16 @@ class ModelConfig:
             self.pattern and set(self.pattern) <= set("KM"),
             f"model.pattern={self.pattern} is not known: write it with K (KDA) and M (MLA), such as KKKM.",
         )
+        require(
+            self.attnres or not self.mtp,
+            "model.mtp=true reads the embedding that AttnRes carries up the stack: set model.attnres=true, or "
+            "model.mtp=false.",
+        )
+
+    @property
+    def released(self) -> "ModelConfig":
+        """The model that training is for: without the prediction layer."""
+        return replace(self, mtp=False)
 
     @property
     def mixers(self) -> str:
@@ -97,7 +112,7 @@ class ModelConfig:
 
         def limit(holds: bool, name: str, rule: str) -> None:
             fix = f"make it {rule}, or set run.kernels=false"
-            require(holds, f"The GPU kernels do not take model.{name}={getattr(self, name)}: {fix}.")
+            require(holds, f"The GPU kernels do not take model.{name}={attrgetter(name)(self)}: {fix}.")
 
         for name in self._widths:
             limit(getattr(self, name) % 8 == 0, name, "a multiple of 8")
@@ -107,3 +122,6 @@ class ModelConfig:
             limit((getattr(self, name) or 0) <= most, name, f"at most {most}")
         limit(self.kda_dim in (16, 32, 64, 128), "kda_dim", "16, 32, 64 or 128")
         limit(self.layers <= 15 * self.block or not self.attnres, "block", "at least a fifteenth of model.layers")
+        for name, most in {"vision.hidden": 16_384, "vision.head_dim": 128}.items():
+            size = attrgetter(name)(self)
+            limit(size % 8 == 0 and size <= most, name, f"a multiple of 8 up to {most}")

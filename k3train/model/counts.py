@@ -1,8 +1,9 @@
 """Parameter and FLOP counts, from the config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from k3train.config.model import ModelConfig
+from k3train.data.media.pixels import MERGE, PATCH
 from k3train.ops.kda import TAPS
 
 
@@ -22,8 +23,9 @@ class Counts:
 
 
 def count(c: ModelConfig) -> Counts:
-    embedding = Counts(parameters=c.vocab * c.hidden)
-    return sum((count_layer(c, index) for index in range(c.layers)), embedding + count_head(c))
+    """All that is trained. A token of text makes no use of the tower, so that adds to the parameters alone."""
+    idle = Counts(parameters=c.vocab * c.hidden + (count_tower(c) + count_projector(c)).parameters)
+    return sum((count_layer(c, index) for index in range(c.layers)), idle + count_head(c) + count_mtp(c))
 
 
 def count_layer(c: ModelConfig, index: int) -> Counts:
@@ -34,6 +36,27 @@ def count_layer(c: ModelConfig, index: int) -> Counts:
 
 def count_head(c: ModelConfig) -> Counts:
     return _weights(c.vocab * c.hidden, vectors=_depth_mix(c))
+
+
+def count_mtp(c: ModelConfig) -> Counts:
+    if not c.mtp:
+        return Counts()
+    layer, head = count_layer(replace(c, attnres=False, mtp=False), c.layers - 1), count_head(c)
+    return _weights(2 * c.hidden**2, vectors=3 * c.hidden) + layer + Counts(token_flops=head.token_flops)
+
+
+def count_tower(c: ModelConfig) -> Counts:
+    """Its tokens are patches."""
+    v, width = c.vision, c.vision.heads * c.vision.head_dim
+    block = _weights(v.hidden * (4 * width + 2 * v.mlp_width), vectors=2 * v.hidden) + Counts(pair_flops=12 * width)
+    ends = _weights(3 * PATCH**2 * v.hidden, vectors=(v.table_rows * v.table_columns + 1) * v.hidden)
+    return sum([block] * v.layers, ends) if v.layers else Counts()
+
+
+def count_projector(c: ModelConfig) -> Counts:
+    """Its tokens are the visual ones."""
+    cell = MERGE**2 * c.vision.hidden
+    return _weights(cell * (cell + c.hidden), vectors=c.hidden) if c.vision.layers else Counts()
 
 
 def _depth_mix(c: ModelConfig) -> int:

@@ -2,61 +2,100 @@
 
 import json
 from collections import defaultdict
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from k3train.config.model import ModelConfig
+from k3train.data.media.pixels import MERGE, PATCH
 from k3train.errors import UserError, require
 from k3train.model import mxfp4
 from k3train.model.packing import Packing
-from k3train.model.released import CONFIG, INDEX, Released, layout, read_config
-from k3train.model.stack import K3
+from k3train.model.released import CONFIG, INDEX, LANGUAGE, Released, layout, read_config
+from k3train.model.released_vision import PLACEHOLDER
+from k3train.model.stack import K3, VISUAL
 from k3train.model.stored import Piece, Stored, mapped
+from k3train.model.vision import Vision
 from k3train.model.weights import install
 from k3train.ops.linear import linear
 from k3train.ops.precision import wide_dtype
+
+Part = TypeVar("Part", K3, Vision)
 
 
 class LanguageModel(nn.Module):
     """K3 over a batch of unpacked rows, each one document."""
 
-    def __init__(self, k3: K3) -> None:
+    def __init__(self, k3: K3, vision: Vision | None = None, placeholder: int | None = None) -> None:
         super().__init__()
-        self.k3 = k3
+        self.k3, self.vision, self.placeholder = k3, vision, placeholder
 
-    def forward(self, input_ids: Tensor) -> Tensor:
-        """Logits [B, T, vocab] for ids [B, T]."""
+    def forward(self, input_ids: Tensor, pixel_values: Tensor | None = None, grid_thws: Tensor | None = None) -> Tensor:
+        """Logits [B, T, vocab] for ids [B, T].
+
+        Items, given as pixels [patches, 3, 14, 14] and grids [items, 3], fill the placeholders in reading order.
+        """
         require(input_ids.ndim == 2, f"input_ids has shape {list(input_ids.shape)}: pass [batch, tokens].")
-        rows, length = input_ids.shape
-        residuals = self.k3.residuals(input_ids.flatten(), Packing.of_rows(rows, length, input_ids.device))
+        require((pixel_values is None) == (grid_thws is None), "Pass pixel_values and grid_thws together, or neither.")
+        (rows, length), tokens, visual = input_ids.shape, input_ids.flatten(), None
+        if pixel_values is not None and grid_thws is not None:
+            visual = self._see(tokens, pixel_values, torch.as_tensor(grid_thws, device="cpu").long())
+            tokens = tokens.where(tokens != self.placeholder, VISUAL)
+        residuals = self.k3.residuals(tokens, Packing.of_rows(rows, length, input_ids.device), visual)
         return linear(self.k3.before_head(residuals)[0], self.k3.head).unflatten(0, (rows, length))
+
+    def _see(self, tokens: Tensor, pixels: Tensor, grids: Tensor) -> Tensor | None:
+        require(self.vision, "This model has no vision tower: leave pixel_values out.")
+        require(self.placeholder is not None, f"This model's {CONFIG} has no {PLACEHOLDER}: set it there.")
+        require(
+            grids.shape[1:] == (3,) and (grids > 0).all() and not (grids[:, 1:] % MERGE).any(),
+            "grid_thws is not [items, 3]: give each item's frames, and its even numbers of rows and columns.",
+        )
+        shape, wanted = [int(grids.prod(1).sum()), 3, PATCH, PATCH], int(grids[:, 1:].prod(1).sum()) // MERGE**2
+        require(
+            list(pixels.shape) == shape and pixels.is_floating_point(),
+            f"pixel_values is {pixels.dtype} {list(pixels.shape)}: grid_thws calls for {shape}, scaled to [-1, 1].",
+        )
+        require(
+            (found := int((tokens == self.placeholder).sum())) == wanted,
+            f"input_ids has {found} placeholders and grid_thws calls for {wanted}: "
+            f"repeat token {self.placeholder} rows x columns / 4 times for each item.",
+        )
+        return self.vision(pixels.to(tokens.device), grids) if self.vision and wanted else None
 
 
 def from_pretrained(
     folder: str | PathLike[str], dtype: torch.dtype = torch.float32, device: torch.device | str = "cpu"
 ) -> LanguageModel:
-    """The folder's language model, in evaluation mode. Gains, convolutions and biases stay in fp32 or wider.
+    """The folder's model, in evaluation mode. Gains, convolutions and biases stay in fp32 or wider.
 
     On the meta device, only config.json is read.
     """
-    folder, device, wide = Path(folder).expanduser(), torch.device(device), wide_dtype(dtype)
-    model = K3(released_config(folder))
+    folder, device = Path(folder).expanduser(), torch.device(device)
+    config, read = released_config(folder), cache(partial(released_weights, folder))
+    vision = filled(Vision(config.vision, config.hidden), read, dtype, device) if config.vision.layers else None
+    placeholder = _read_json(folder / CONFIG).get(PLACEHOLDER)
+    return LanguageModel(filled(K3(config), read, dtype, device), vision, placeholder).eval()
+
+
+def filled(part: Part, read: Callable[[], Stored], dtype: torch.dtype, device: torch.device) -> Part:
+    """Gives a new model or tower its storage and its weights. On the meta device, nothing is read."""
     weights = {
-        name: torch.empty(declared.shape, dtype=wide if declared.role.wide else dtype, device=device)
-        for name, declared in model.declared.items()
+        name: torch.empty(declared.shape, dtype=wide_dtype(dtype) if declared.role.wide else dtype, device=device)
+        for name, declared in part.declared.items()
     }
-    install(model, weights, device, wide)
+    install(part, weights, device, wide_dtype(dtype))
     if device.type != "meta":
-        stored = released_weights(folder)
-        for name, tensor in model.state_dict().items():
+        stored = read()
+        for name, tensor in part.state_dict().items():
             stored.fill(tensor, name)
-    return LanguageModel(model).eval()
+    return part
 
 
 def released_config(folder: Path) -> ModelConfig:
@@ -69,6 +108,7 @@ def released_weights(folder: Path) -> Stored:
     config, files = released_config(folder), _Files(folder)
     pieces = defaultdict(list)
     for released in layout(config):
+        released = released._replace(name=released.name.removeprefix(LANGUAGE))
         name, offset = released.name, 0
         found = name in files.homes or {f"{name}_packed", f"{name}_scale"} <= files.homes.keys()
         require(found, f"{folder} has no tensor {name}, which its {CONFIG} calls for.")
@@ -87,7 +127,7 @@ class _Files:
             files = _read_json(folder / INDEX).get("weight_map", {})
         else:
             files = dict.fromkeys(self.open("model.safetensors").keys(), "model.safetensors")
-        self.homes = {name.removeprefix("language_model."): (file, name) for name, file in files.items()}
+        self.homes = {name.removeprefix(LANGUAGE): (file, name) for name, file in files.items()}
 
     def tensor(self, name: str) -> Tensor:
         file, name = self.homes[name]

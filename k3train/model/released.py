@@ -1,5 +1,6 @@
 """Moonshot's released format: its config.json, and its names for our tensors."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import torch
 
 from k3train.config.model import ModelConfig
 from k3train.errors import require
+from k3train.model import released_vision
 from k3train.model.stack import K3
 from k3train.ops.kda import GATE_FLOOR, TAPS
 
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
+LANGUAGE = "language_model."  # before the language model's names, in a folder that has a tower
 
 SETTINGS = {
     "vocab": "vocab_size",
@@ -124,7 +127,7 @@ class Released(NamedTuple):
 
 
 def read_config(released: dict[str, Any]) -> ModelConfig:
-    """The language model of a `kimi_k3` or `kimi_linear` config.json."""
+    """The model of a `kimi_k3` or `kimi_linear` config.json."""
     text = released.get("text_config", released)
     flat = text | {f"linear_attn_config.{key}": value for key, value in text.get("linear_attn_config", {}).items()}
     for key in (*SETTINGS.values(), *FIXED, "linear_attn_config.full_attn_layers"):
@@ -135,11 +138,25 @@ def read_config(released: dict[str, Any]) -> ModelConfig:
     mixers = "".join("M" if layer + 1 in mla_layers else "K" for layer in range(flat["num_hidden_layers"]))
     require(mixers.endswith("M"), "config.json ends on a KDA layer; K3's last layer is MLA.")
     period = next(n for n in range(1, len(mixers) + 1) if (mixers[:n] * len(mixers)).startswith(mixers[:-1]))
-    return ModelConfig(pattern=mixers[:period], **{ours: flat[theirs] for ours, theirs in SETTINGS.items()})
+    vision = released_vision.read_config(released.get("vision_config"))
+    return ModelConfig(
+        pattern=mixers[:period], vision=vision, **{ours: flat[theirs] for ours, theirs in SETTINGS.items()}
+    )
 
 
-def write_config(config: ModelConfig, longest_row: int, end_of_text: int | None) -> dict[str, Any]:
-    """A `kimi_linear` config.json, which is the release's `text_config`."""
+def write_config(
+    config: ModelConfig, longest_row: int, end_of_text: int | None, placeholder: int | None = None, **extra: Any
+) -> dict[str, Any]:
+    """A `kimi_k3` config.json; or, with no tower, its `text_config` alone. `extra` goes into that."""
+    others = {"attnres": not config.attnres, "latent": not config.latent}
+    others |= {name: math.isinf(getattr(config, name)) for name in ("gate_cap", "up_cap")}
+    settings = ", ".join(f"model.{name}={getattr(config, name)}" for name, differs in others.items() if differs)
+    require(not settings, f"The released format holds K3 alone, and not a model with {settings}: keep using the run.")
+    text = _text_config(config, longest_row, end_of_text) | extra
+    return released_vision.write_config(config, text, placeholder) if config.vision.layers else text
+
+
+def _text_config(config: ModelConfig, longest_row: int, end_of_text: int | None) -> dict[str, Any]:
     flat = {theirs: getattr(config, ours) for ours, theirs in SETTINGS.items()} | FIXED
     for key, letter in {"kda_layers": "K", "full_attn_layers": "M"}.items():
         flat[f"linear_attn_config.{key}"] = [layer for layer, mixer in enumerate(config.mixers, 1) if mixer == letter]
@@ -169,7 +186,14 @@ def write_config(config: ModelConfig, longest_row: int, end_of_text: int | None)
 
 
 def layout(config: ModelConfig) -> Iterator[Released]:
-    """Every tensor of the language model, as the release names and shapes it."""
+    """Every tensor that the release has, as it names and shapes it."""
+    prefix = LANGUAGE if config.vision.layers else ""
+    yield from (released._replace(name=prefix + released.name) for released in _language_model(config.released))
+    for ours, theirs, shape in released_vision.layout(config):
+        yield Released(theirs, shape, [Span(ours, 0, math.prod(shape))])
+
+
+def _language_model(config: ModelConfig) -> Iterator[Released]:
     for name, tensor in K3(config).state_dict().items():
         tensor = tensor[None] if name.endswith("query") else tensor[:, None] if name.endswith("conv") else tensor
         if name in MODEL_NAMES:

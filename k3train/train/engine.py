@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config.recipe import Recipe
+from k3train.model.layer import Layer
 from k3train.model.moe import LatentMoe
 from k3train.model.stack import K3
+from k3train.model.vision import Vision
 from k3train.model.weights import Declared, Role, initialise, install
 from k3train.ops.grads import attach_sum
 from k3train.ops.precision import wide_dtype
@@ -26,7 +28,7 @@ from k3train.parallel.sharding import distributed, shard_module
 
 class Engine:
     def __init__(
-        self, parts: Sequence[K3], roots: Sequence[nn.Module], mesh: Mesh, dtype: torch.dtype, recipe: Recipe
+        self, parts: Sequence[K3 | Vision], roots: Sequence[nn.Module], mesh: Mesh, dtype: torch.dtype, recipe: Recipe
     ) -> None:
         """`roots` are the modules that get called, one around each of this rank's parts of the model."""
         self.mesh, self.dtype, self.recipe = mesh, dtype, recipe
@@ -61,7 +63,7 @@ class Engine:
     def _views(self, flat: Callable[[Bucket], Tensor]) -> dict[str, Tensor]:
         return {name: view for bucket in self.buckets for name, view in bucket.views(flat(bucket)).items()}
 
-    def _install(self, part: K3, root: nn.Module) -> None:
+    def _install(self, part: K3 | Vision, root: nn.Module) -> None:
         mesh, wide = self.mesh, wide_dtype(self.dtype)
         sharded = {name for name in part.declared if self.bucket_of[name].spread.shards.size > 1}
         weights = {name: self.weights[name] for name in part.declared}
@@ -76,7 +78,7 @@ class Engine:
             return
         shard = partial(shard_module, kept_whole=whole.values(), dtype=self.dtype, device=mesh.device)
         regather = mesh.pipeline.size == 1  # a pipeline would gather again for each micro-batch in flight
-        for layer in part.layers.values():
+        for layer in [module for module in part.modules() if isinstance(module, Layer)]:
             if isinstance(layer.ffn, LatentMoe) and mesh.experts.split.size > 1 and mesh.experts.shards.size > 1:
                 shard(layer.ffn.routed, mesh.experts.shards, regather=regather)
             shard(layer, mesh.matrices.shards, regather=regather)
@@ -125,11 +127,14 @@ class Engine:
                 parameter.grad = total.add_(parameter.grad)
         squares = []
         for bucket in self.buckets:
-            grad = bucket.spread.replicas.sum_(bucket.grad)
-            dtype = torch.float64 if grad.is_cpu else None  # a CPU's fp32 norm drifts on long vectors
-            norm = torch.linalg.vector_norm(grad, dtype=dtype).double().to(self.mesh.device)
-            squares.append(norm**2 / bucket.spread.replicas.size)
+            bucket.spread.replicas.sum_(bucket.grad)
+            squares.append(self.norm(bucket) ** 2 / bucket.spread.replicas.size)
         return self.mesh.world.sum_(torch.stack(squares).sum()).sqrt()
+
+    def norm(self, bucket: Bucket) -> Tensor:
+        """Of this rank's part of the gradient."""
+        dtype = torch.float64 if bucket.grad.is_cpu else None  # a CPU's fp32 norm drifts on long vectors
+        return torch.linalg.vector_norm(bucket.grad, dtype=dtype).double().to(self.mesh.device)
 
     def state(self) -> dict[str, Tensor]:
         """Masters and moments by name, as views: loading into them restores the engine, after `refresh_weights`."""

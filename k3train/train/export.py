@@ -14,14 +14,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
 from k3train.config.export import ExportConfig
+from k3train.data.curriculum import Curriculum
 from k3train.data.prepare.tokenizer_files import ALPHABET, CONFIG_FILE, JSON_FILE
-from k3train.data.store import TokenStore, is_store
+from k3train.data.store import TokenStore
 from k3train.errors import UserError, require
 from k3train.model import mxfp4
 from k3train.model.released import CONFIG, INDEX, Released, layout, write_config
+from k3train.model.released_vision import PREPROCESSOR, PREPROCESSOR_CONFIG
 from k3train.model.stored import Stored
 from k3train.train.checkpoint import Checkpoint, open_checkpoint
-from k3train.train.saved_weights import saved_weights
+from k3train.train.saved_weights import longest_row, saved_recipe, saved_store, saved_weights
 from k3train.train.saving import flush_to_disk
 
 DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
@@ -32,19 +34,30 @@ def export(config: ExportConfig) -> None:
     is_free = not output.exists() or (output.is_dir() and not any(output.iterdir()))
     require(is_free, f"output={config.output} already exists: remove it, or name another folder.")
     checkpoint = open_checkpoint(Path(config.run.dir).expanduser(), config.step)
-    stored, packed = saved_weights(checkpoint), config.experts == "mxfp4"
+    stored, experts = saved_weights(checkpoint), _trained_as(checkpoint) if config.experts == "auto" else config.experts
+    packed, otherwise = experts == "mxfp4", ", or to none to leave the tokeniser out"
+    store = None if config.store == "none" else saved_store(checkpoint, config.store, otherwise)
+    tokens = store.end_of_text if store else None, checkpoint.manifest.get("placeholder")
+    extra = {"quantization_config": mxfp4.QUANTIZATION_CONFIG} if packed else {}
+    settings = write_config(stored.config, longest_row(checkpoint), *tokens, **extra)
     for name in ("latent", "expert_width") if packed else ():
         width = getattr(stored.config, name)
         fault = f"MXFP4 needs model.{name} to be a multiple of {mxfp4.GROUP}, and it is {width}"
         require(width % mxfp4.GROUP == 0, f"{fault}: use experts=bf16.")
-    store = None if config.store == "none" else _token_store(checkpoint, config.store)
-    settings = write_config(stored.config, _longest_row(checkpoint), store.end_of_text if store else None)
     with _drafted(output) as folder:
-        _write_json(folder / CONFIG, settings | ({"quantization_config": mxfp4.QUANTIZATION_CONFIG} if packed else {}))
+        _write_json(folder / CONFIG, settings)
+        if stored.config.vision.layers:
+            _write_json(folder / PREPROCESSOR, PREPROCESSOR_CONFIG)
         if store:
             _write_tokenizer(store, folder)
         size = write_weights(stored, folder, packed, config.shard_gb * 1e9)
-    print(f"Exported step {checkpoint.step} to {output}: {size / 1e6:,.1f} MB of weights, {config.experts} experts.")
+    print(f"Exported step {checkpoint.step} to {output}: {size / 1e6:,.1f} MB of weights, {experts} experts.")
+
+
+def _trained_as(checkpoint: Checkpoint) -> str:
+    """A quantisation-aware stage trains the rounded experts, and its masters are another model."""
+    curriculum = Curriculum(saved_recipe(checkpoint).curriculum.stages)
+    return "mxfp4" if curriculum.stages[curriculum.stage_index(checkpoint.step)].quantised else "bf16"
 
 
 def write_weights(stored: Stored, folder: Path, packed: bool, shard_bytes: float) -> int:
@@ -108,20 +121,6 @@ def _write_shard(path: Path, entries: list[Entry], stored: Stored) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for entry in entries:
             file.writelines(tensor.view(torch.uint8).numpy().data for tensor in entry.read(stored))
-
-
-def _token_store(checkpoint: Checkpoint, moved_to: str | None) -> TokenStore:
-    folder = Path(moved_to or checkpoint.manifest["store"]).expanduser()
-    fix = "set store= to where the run's store is now, or to none to leave the tokeniser out"
-    require(is_store(folder), f"The tokeniser comes from the token store, and {folder} is not one: {fix}.")
-    store = TokenStore(folder)
-    require(store.fingerprint in checkpoint.manifest["identity"].values(), f"{folder} is not this run's store: {fix}.")
-    return store
-
-
-def _longest_row(checkpoint: Checkpoint) -> int:
-    """Of the stages that the run has reached."""
-    return max(length for name, length in checkpoint.manifest["identity"].items() if name.endswith(".length"))
 
 
 def _write_tokenizer(store: TokenStore, folder: Path) -> None:

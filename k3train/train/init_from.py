@@ -13,11 +13,15 @@ from k3train.train.trainer import Trainer
 
 
 def check_initial(folder: Path, config: ModelConfig) -> None:
-    """Refuse a folder that does not hold this model."""
+    """Refuse a folder that does not hold this model. Either of the two may lack the tower or the prediction layer."""
     require(folder.is_dir(), f"run.init_from={folder} is not a folder: name a run, or a model in the released format.")
     found = released_config(folder) if _is_released(folder) else saved_config(open_checkpoint(folder, readers=None))
     settings = {name: value for name, value in asdict(found).items() if value != getattr(config, name)}
-    settings.pop("init_std", None)
+    for name in ("init_std", "mtp", "vision"):
+        settings.pop(name, None)
+    if found.vision.layers and config.vision.layers:
+        tower = asdict(found.vision).items() - asdict(config.vision).items()
+        settings |= {f"vision.{name}": value for name, value in sorted(tower) if name != "clips"}
     if found.mixers == replace(config, layers=found.layers).mixers:  # two patterns may spell the same layers
         settings.pop("pattern", None)
     needed = " ".join(f"model.{name}={value}" for name, value in settings.items())
@@ -25,14 +29,15 @@ def check_initial(folder: Path, config: ModelConfig) -> None:
 
 
 def load_initial(folder: Path, trainer: Trainer) -> None:
-    """Fill this rank's weights and router biases. The optimiser's state stays as it is."""
+    """Fill this rank's weights and router biases. The optimiser's state, and parts that the folder lacks, stay."""
     world = trainer.mesh.world
     stored = released_weights(folder) if _is_released(folder) else saved_weights(open_checkpoint(folder, readers=world))
     engine = trainer.engine
-    for name, master in engine.masters.items():
-        stored.fill(master, name, engine.bucket_of[name].rows[name].start * master.shape[1:].numel())
-    for name, moe in trainer.moes.items():
-        stored.fill(moe.bias, f"{name}.bias")
+    absent = ("prediction.",) * (not stored.config.mtp) + ("tower.", "projector.") * (not stored.config.vision.layers)
+    parts = {name: (master, engine.bucket_of[name].rows[name].start) for name, master in engine.masters.items()}
+    for name, (part, row) in (parts | {f"{name}.bias": (moe.bias, 0) for name, moe in trainer.moes.items()}).items():
+        if not name.startswith(absent):
+            stored.fill(part, name, row * part.shape[1:].numel())
     engine.refresh_weights()
 
 

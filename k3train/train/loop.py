@@ -73,7 +73,7 @@ def _reporting(run: Run) -> Iterator[Callable[[Row], object]]:
 
 def _read_ahead(run: Run) -> Iterator[tuple[int, list[MicroBatch]]]:
     """Each step with its batch, which a thread read during the step before."""
-    with ThreadPoolExecutor(1) as reader:
+    with closing(run.decoder), ThreadPoolExecutor(1) as reader:
         coming = None
         for step in range(run.resumed_step + 1, run.last_step + 1):
             micros = coming.result() if coming else run.batch(step)

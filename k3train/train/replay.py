@@ -15,7 +15,9 @@ from k3train.ops.router import route
 from k3train.train.batches import stage_batches
 from k3train.train.trainer import Trainer
 
-Places = dict[Tensor, Tensor]  # a micro-batch's `real` -> where its tokens lie in the step's batch
+Places = dict[
+    torch.UntypedStorage, Tensor
+]  # the storage of a micro-batch's `real` -> where its tokens lie in the step's batch
 
 
 def share_routes(leader: Trainer, follower: Trainer, stage: int) -> None:
@@ -31,13 +33,18 @@ def share_routes(leader: Trainer, follower: Trainer, stage: int) -> None:
 
 def _record(moe: LatentMoe, routes: Tensor, places: Places, logits: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
     weights, chosen = LatentMoe.choose(moe, logits, packing)
-    routes[places[packing.real]] = chosen
+    routes[_where(places, packing.real)] = chosen
     return weights, chosen
 
 
 def _replay(moe: LatentMoe, routes: Tensor, places: Places, logits: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-    allowed = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, routes[places[packing.real]].long(), True)
+    allowed = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, routes[_where(places, packing.real)].long(), True)
     return route(logits.where(allowed, -torch.inf), torch.zeros_like(moe.bias), moe.config.top_k)
+
+
+def _where(places: Places, real: Tensor) -> Tensor:
+    """A layer sees a slice of its micro-batch's `real`: a context rank's shard, or a segment of that."""
+    return places[real.untyped_storage()][real.storage_offset() :][: len(real)]
 
 
 def _in_turn(places: list[Tensor]) -> Places:
@@ -55,4 +62,4 @@ def _places(trainer: Trainer, index: int) -> list[Tensor]:
         return Batch(places, places, np.zeros_like(places), places > 0, 0)
 
     micros = stage_batches(trainer.recipe, index, trainer.mesh, read)
-    return [micro.context.shard(micro.columns[0]).to(trainer.mesh.device) for micro in micros]
+    return [micro.columns[0].to(trainer.mesh.device) for micro in micros]

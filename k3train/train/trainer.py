@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from k3train.config.activations import Policy
 from k3train.config.recipe import Recipe
 from k3train.model.mla import Mla
 from k3train.model.moe import LatentMoe
+from k3train.model.vision import Vision
 from k3train.ops.dispatch import path_for
 from k3train.ops.experts import Rounding
 from k3train.ops.precision import wide_dtype
@@ -20,6 +23,7 @@ from k3train.optim.qk_clip import row_factors
 from k3train.parallel.mesh import Mesh
 from k3train.train.activations import activation_policy
 from k3train.train.batches import MicroBatch, Work, total_work
+from k3train.train.encoder import Slot, encoded
 from k3train.train.engine import Engine
 from k3train.train.graphs import Graphs
 from k3train.train.parts import build_parts
@@ -33,6 +37,7 @@ class Outcome(NamedTuple):
     expert_load: float  # of the busiest expert in any layer, over the mean
     peak_logit: float
     work: Work
+    apart: dict[str, float]  # `mtp_loss` and `vision_grad_norm`, for a model with those parts
 
     @property
     def finite(self) -> bool:
@@ -45,7 +50,9 @@ class Trainer:
         self.parts, self.pipeline = build_parts(recipe, mesh)
         roots = self.pipeline.stages if mesh.pipeline.size > 1 else self.parts
         native = recipe.parallel.engine == "native"
-        self.engine = (Engine if native else ZeroEngine)(self.parts, roots, mesh, dtype, recipe)
+        self.vision = Vision(recipe.model.vision, recipe.model.hidden) if recipe.model.vision.layers else None
+        tower = [self.vision] if self.vision else []
+        self.engine = (Engine if native else ZeroEngine)([*self.parts, *tower], [*roots, *tower], mesh, dtype, recipe)
         self.optimizer = Optimizer(recipe.optim, self.engine.buckets, dtype, mesh.device)
         modules = [named for part in self.parts for named in part.named_modules()]
         self.moes = {name: module for name, module in modules if isinstance(module, LatentMoe)}
@@ -54,6 +61,8 @@ class Trainer:
         silent = mesh.experts.replicas.size == mesh.world.size  # a micro-batch then needs no other rank, unless by cp
         self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels and silent and native)
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
+        self.mtp_loss = prediction.loss if (prediction := self.parts[-1].prediction) else torch.zeros_like(self.loss)
+        self.slot: Slot | None = None
         self.uncompiled = on_kernels
 
     def step(self, micros: Sequence[MicroBatch], lr: float | None) -> Outcome:
@@ -70,13 +79,15 @@ class Trainer:
             self.uncompiled = False
         self.engine.zero_grads()
         tallies = [tally for moe in self.moes.values() for tally in (moe.histogram, moe.load)]
-        torch._foreach_zero_([self.loss, *tallies, *(mla.peak_logit for mla in self.mlas.values())])
+        torch._foreach_zero_([self.loss, self.mtp_loss, *tallies, *(mla.peak_logit for mla in self.mlas.values())])
         with activation_policy(self.parts, micros[0].activations):
             self._pass(micros)
         norm, work, world = self.engine.reduce_grads(), total_work(micros, self.mesh), self.mesh.world
-        figures = torch.cat([world.sum_(self.loss)[None], norm[None], world.max_(self._extremes())])
-        loss, norm, load, peak = figures.tolist()
-        return Outcome(loss / max(work.labels, 1), norm / max(work.labels, 1), load, peak, work)
+        apart = self._apart(work)
+        figures = torch.stack([world.sum_(self.loss), norm, *world.max_(self._extremes()), *apart.values()])
+        loss, norm, load, peak, *rest = figures.tolist()
+        labels = max(work.labels, 1)
+        return Outcome(loss / labels, norm / labels, load, peak, work, dict(zip(apart, rest, strict=True)))
 
     def update(self, outcome: Outcome, lr: float) -> None:
         clip = min(1, self.recipe.optim.clip_norm / (outcome.grad_norm + 1e-6))
@@ -97,29 +108,49 @@ class Trainer:
 
     def _pass(self, micros: Sequence[MicroBatch]) -> None:
         """Adds up the loss, and its gradient and the layers' statistics unless gradients are off."""
-        training, device = torch.is_grad_enabled(), self.mesh.device
+        training = torch.is_grad_enabled()
         for part in self.parts:
             part.train(training)
         for moe in self.moes.values():  # held-out text is scored as an MXFP4 export would score it
             moe.routed.rounding = Rounding(weights=micros[0].quantised, inputs=micros[0].quantised and training)
-        if self.mesh.pipeline.size > 1:
-            arguments = [micro.arguments(micro.columns.to(device, non_blocking=True)) for micro in micros]
-            shape = len(arguments[0][0]), self.recipe.model.hidden
-            self.loss += sum(loss.double() for loss in self.pipeline.run(arguments, shape, self.dtype, device))
-            return
-        if not (replayable := training and micros[0].context.group.size == 1):
-            self.graphs.free()
-        for count, micro in enumerate(micros, 1):
-            key = (micro.columns.shape, micro.row, micro.whole_rows, micro.activations, micro.quantised)
-            self.graphs.run(
-                key if replayable else None, partial(self._micro_batch, micro, count == len(micros)), micro.columns
-            )
+        with encoded(self.vision, micros, self.mesh, self.recipe.run) as visuals:
+            (self._pipelined if self.mesh.pipeline.size > 1 else self._in_turn)(micros, visuals)
 
-    def _micro_batch(self, micro: MicroBatch, last: bool, columns: Tensor) -> None:
-        loss = self.parts[0](*micro.arguments(columns))
+    def _pipelined(self, micros: Sequence[MicroBatch], visuals: Sequence[Tensor | None]) -> None:
+        arguments = [
+            (*micro.arguments(micro.columns.to(self.mesh.device, non_blocking=True)), visual)
+            for micro, visual in zip(micros, visuals, strict=True)
+        ]
+        shape = len(arguments[0][0]), self.recipe.model.hidden
+        self.loss += sum(loss.double() for loss in self.pipeline.run(arguments, shape, self.dtype, self.mesh.device))
+
+    def _in_turn(self, micros: Sequence[MicroBatch], visuals: Sequence[Tensor | None]) -> None:
+        first, tokens = micros[0], micros[0].columns.shape[1]
+        replayable = torch.is_grad_enabled() and first.context.group.size == 1
+        if not (replayable := replayable and self.graphs.enabled and Policy.parse(first.activations).replayable):
+            self.graphs.free()
+        elif visuals[0] is not None and not (self.slot and len(self.slot.tokens) == tokens):
+            self.graphs.free()
+            self.slot = Slot(visuals[0], tokens)
+        for count, (micro, visual) in enumerate(zip(micros, visuals, strict=True), 1):
+            key = (tokens, micro.row, micro.whole_rows, micro.activations, micro.quantised) if replayable else None
+            with self.slot.holding(visual) if self.slot and key else nullcontext(visual) as held:
+                self.graphs.run(key, partial(self._micro_batch, micro, held, count == len(micros)), micro.columns)
+
+    def _micro_batch(self, micro: MicroBatch, visual: Tensor | None, last: bool, columns: Tensor) -> None:
+        loss = self.parts[0](*micro.arguments(columns), visual)
         if loss.requires_grad:
             self.engine.backward(loss, last)
         self.loss += loss.detach()
+
+    def _apart(self, work: Work) -> dict[str, Tensor]:
+        figures = {}
+        if self.recipe.model.mtp:
+            figures["mtp_loss"] = self.mesh.world.sum_(self.mtp_loss.double()) / max(work.later_labels, 1)
+        if self.vision:  # every rank has the whole of its gradient by now
+            norms = [self.engine.norm(bucket) for bucket in self.engine.buckets if bucket.role.everywhere]
+            figures["vision_grad_norm"] = torch.stack(norms).norm() / max(work.labels, 1)
+        return figures
 
     def _extremes(self) -> Tensor:
         """Over this rank's layers: the busiest expert's load over the mean, and the largest logit."""

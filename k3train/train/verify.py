@@ -78,8 +78,9 @@ class Pair:
         if not exact:
             share_routes(alone, layout, stage)
         expected, found = (t.gradients(stage_batches(t.recipe, stage, t.mesh, read)) for t in (alone, layout))
-        figures = torch.tensor([[o.loss, o.grad_norm] for o in (found, expected)], dtype=torch.float64)
-        differences = self._compare(step, "figure", {"loss": (*figures[:, 0],), "grad_norm": (*figures[:, 1],)})
+        both = [{"loss": o.loss, "grad_norm": o.grad_norm} | o.apart for o in (found, expected)]
+        figures = {name: torch.tensor([one[name] for one in both], dtype=torch.float64).unbind() for name in both[0]}
+        differences = self._compare(step, "figure", figures)
         differences += self._compare(step, "gradient", self._beside(layout.engine.grads, alone.engine.grads))
         return differences + (
             self._update_apart(step, found, expected) if exact else self._update_alike(step, expected)

@@ -2,7 +2,7 @@
 
 ZeRO reduces the gradients, keeps a partition of the masters on each rank, and gathers the new weights. Each partition
 is a bucket, so the update, QK-Clip and checkpoints are the native engine's own. The small fp32 parameters stay
-replicated, as they do under FSDP2: DeepSpeed would round them to bf16.
+replicated, as they do under FSDP2: DeepSpeed would round them to bf16. So does the vision tower.
 """
 
 import atexit
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from k3train.config.recipe import Recipe
 from k3train.model.stack import K3
+from k3train.model.vision import Vision
 from k3train.model.weights import Declared, Role, install
 from k3train.ops.grads import attach_sum
 from k3train.optim.bucket import Bucket
@@ -34,7 +35,7 @@ REDUCED_AT_ONCE = 1 << 26  # elements of gradient
 
 class ZeroEngine(Engine):
     def __init__(
-        self, parts: Sequence[K3], roots: Sequence[nn.Module], mesh: Mesh, dtype: torch.dtype, recipe: Recipe
+        self, parts: Sequence[K3 | Vision], roots: Sequence[nn.Module], mesh: Mesh, dtype: torch.dtype, recipe: Recipe
     ) -> None:
         self.mid_step = False  # whether DeepSpeed holds gradients
         super().__init__(parts, roots, mesh, dtype, recipe)
@@ -47,7 +48,8 @@ class ZeroEngine(Engine):
         def zeros(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.zeros(shape, dtype=self.dtype, device=self.mesh.device))
 
-        self.matrices = {name: zeros(*d.shape) for name, d in declared.items() if not d.role.wide}
+        replicated = {name: d for name, d in declared.items() if d.role.wide or d.role.everywhere}
+        self.matrices = {name: zeros(*d.shape) for name, d in declared.items() if name not in replicated}
         alike: dict[tuple[int, bool], dict[str, torch.Size]] = defaultdict(dict)
         for name, matrix in self.matrices.items():
             alike[matrix[0].numel(), declared[name].role.decay][name] = matrix.shape
@@ -62,12 +64,12 @@ class ZeroEngine(Engine):
             Partition(Role(None, decay, wide=False), shapes, group["params"][0].detach(), world)
             for ((_, decay), shapes), group in zip(alike.items(), optimizer.param_groups, strict=True)
         ]
-        return [*self.partitions, *super()._buckets({name: d for name, d in declared.items() if d.role.wide})]
+        return [*self.partitions, *super()._buckets(replicated)]
 
-    def _install(self, part: K3, root: nn.Module) -> None:
-        vectors = {name: weight for name, weight in self.weights.items() if name not in self.matrices}
-        install(part, vectors, self.mesh.device, torch.float32)
-        for name in vectors:
+    def _install(self, part: K3 | Vision, root: nn.Module) -> None:
+        replicated = {name: self.weights[name] for name in part.declared if name not in self.matrices}
+        install(part, replicated, self.mesh.device, torch.float32)
+        for name in replicated:
             attach_sum(part.get_parameter(name), self.grads[name])
         part.load_state_dict(self.matrices, assign=True, strict=False)
 

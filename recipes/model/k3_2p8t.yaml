@@ -11,3 +11,5 @@ latent: 3584
 expert_width: 3072
 experts: 896
 top_k: 16
+mtp: true
+vision: {layers: 27}

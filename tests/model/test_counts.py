@@ -5,20 +5,25 @@ from torch.utils.flop_counter import FlopCounterMode
 from k3train.config.load import load_recipe
 from k3train.model.counts import count
 from k3train.model.stack import K3
+from k3train.model.vision import Vision
 from k3train.model.weights import initialise, normal
 from tests.support import draw_documents, packed, tiny, tiny_trainer
 
 
 def test_the_released_model():
-    counts = count(load_recipe(["recipe=k3_2p8t"]).model)
-    assert (counts.parameters, counts.active) == (2_779_484_476_000, 104_189_612_640)
+    counts = count(load_recipe(["recipe=k3_2p8t"]).model.released)
+    assert (counts.parameters, counts.active) == (2_779_931_834_976, 104_189_612_640)
+    assert (
+        count(load_recipe(["recipe=k3_2p8t", "model.vision.layers=0"]).model.released).parameters == 2_779_484_476_000
+    )
 
 
 @pytest.mark.parametrize("recipe", ["k3_tiny", "k3_small", "k3_proxy", "k3_1b", "k3_2p8t"])
 def test_the_formula_counts_the_built_model(recipe):
     config = load_recipe([f"recipe={recipe}"]).model
     config.check_kernel_limits()
-    assert count(config).parameters == sum(x.numel() for x in K3(config).state_dict().values())
+    parts = [K3(config), *([Vision(config.vision, config.hidden)] if config.vision.layers else [])]
+    assert count(config).parameters == sum(x.numel() for part in parts for x in part.state_dict().values())
 
 
 def test_flops_count_active_experts_and_the_delta_rule():

@@ -104,7 +104,7 @@ def test_re_exporting_the_golden_model_changes_nothing(tmp_path):
 
 
 def test_the_released_shape_builds_from_its_config_alone(tmp_path):
-    config = load_recipe(["recipe=k3_2p8t"]).model
+    config = load_recipe(["recipe=k3_2p8t"]).model.released
     (tmp_path / "config.json").write_text(json.dumps(write_config(config, 2**20, None)))
     model = k3train.from_pretrained(tmp_path, device="meta")
     assert model.k3.config == config
