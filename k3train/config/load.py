@@ -16,11 +16,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
+from k3train.config.dial import dial
 from k3train.config.recipe import Recipe
 from k3train.errors import UserError, require
 
 T = TypeVar("T")
 RECIPES = Path(__file__).parents[1] / "recipes"
+BYTE_ROWS = 272  # the 256 bytes and end-of-text, rounded up to 16
 FIXES = {
     "Integer": "Write a whole number in full, such as 1_000_000",
     "ListConfig": "Write a list in brackets, such as [1,2]",
@@ -33,7 +35,7 @@ def load(schema: type[T], arguments: Sequence[str], files: Sequence[str] = (), f
     for argument in arguments:
         plain = re.match(r"\+*(?!hydra)[a-z][\w.]*=", argument, re.IGNORECASE)
         require(plain, f"'{argument}' is not a setting: write each as name=value, with no dashes, or see --help.")
-    search = [f"file://{folder.absolute()}" for folder in (*folders, RECIPES)]
+    search = [f"file://{folder.absolute()}" for folder in dict.fromkeys((*folders, RECIPES))]
     store = ConfigStore.instance()
     store.store("_schema", schema)
     store.store("_root", {"defaults": ["_schema", *files, "_self_"], "hydra": {"searchpath": search}})
@@ -45,20 +47,44 @@ def load(schema: type[T], arguments: Sequence[str], files: Sequence[str] = (), f
 
 
 def load_recipe(arguments: Sequence[str]) -> Recipe:
-    """`recipe=` names a shipped recipe or a YAML file, and the other arguments override it."""
-    shipped = sorted(path.stem for path in (RECIPES / "recipe").glob("*.yaml"))
-    choices = f"use one of {', '.join(shipped)}, or the path of a .yaml file"
-    named = [argument.removeprefix("recipe=") for argument in arguments if argument.startswith("recipe=")]
-    require(named, f"No recipe is named: add recipe=NAME, with no dashes, and {choices}.")
-    name, path = named[-1], Path(named[-1]).expanduser()
-    overrides = [argument for argument in arguments if not argument.startswith("recipe=")]
-    if name in shipped:
-        recipe = load(Recipe, overrides, [f"recipe/{name}"])
-    else:
-        require(path.suffix == ".yaml" and path.is_file(), f"recipe={name} is not known: {choices}.")
-        recipe = load(Recipe, overrides, [path.name], [path.parent])
-    recipe.run.dir = os.path.expanduser(recipe.run.dir or f"runs/{path.stem}")  # noqa: PTH111
-    return recipe
+    """Applies `recipe=`, then the size dial's `width=`, then `variant=`, then the other arguments."""
+    (recipe, width, variant), overrides = take(arguments, "recipe", "width", "variant")
+    require(recipe or width, f"No recipe is named: add recipe=NAME, with no dashes, and {_choices('recipe')}.")
+    layers = [locate("recipe", recipe)] if recipe else []
+    if width:
+        require(width.isdecimal(), f"width={width} is not a whole number: use one such as 256.")
+        vocabulary = {} if recipe else {"vocab": BYTE_ROWS}
+        settings = dial(int(width))
+        ConfigStore.instance().store("_dial", settings | {"model": vocabulary | settings["model"]})
+        layers.append(("_dial", RECIPES))
+    layers += [locate("variant", variant)] if variant else []
+    loaded = load(Recipe, overrides, [file for file, _ in layers], [folder for _, folder in layers])
+    name = "-".join(filter(None, (Path(recipe).stem, width and f"width-{width}", Path(variant).stem)))
+    loaded.run.dir = os.path.expanduser(loaded.run.dir or f"runs/{name}")  # noqa: PTH111
+    return loaded
+
+
+def take(arguments: Sequence[str], *names: str) -> tuple[list[str], list[str]]:
+    """The last value given to each of these names, or an empty one; and the other arguments."""
+    values = dict(argument.partition("=")[::2] for argument in arguments)
+    return [values.get(name, "") for name in names], [text for text in arguments if text.split("=")[0] not in names]
+
+
+def locate(kind: str, name: str) -> tuple[str, Path]:
+    """A shipped recipe, variant or sweep, or the user's own YAML file: as `load` takes it, with its folder."""
+    if name in _shipped(kind):
+        return f"{kind}/{name}", RECIPES
+    path = Path(name).expanduser()
+    require(path.suffix == ".yaml" and path.is_file(), f"{kind}={name} is not known: {_choices(kind)}.")
+    return path.name, path.parent
+
+
+def _shipped(kind: str) -> list[str]:
+    return sorted(path.stem for path in (RECIPES / kind).glob("*.yaml"))
+
+
+def _choices(kind: str) -> str:
+    return f"use one of {', '.join(_shipped(kind))}, or the path of a .yaml file"
 
 
 def _quoted(argument: str) -> str:

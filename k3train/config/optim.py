@@ -25,6 +25,8 @@ class OptimConfig:
     """Share of all tokens over which `wsd` decays (ours)."""
     final_lr: float = 0.1
     """The last rate, as a share of the peak (ours)."""
+    horizon: float = 1.0
+    """Share of all tokens at which the schedule ends; `cooldown` is then a share of those. Ladders set it."""
     weight_decay: float = 0.1
     """Decoupled decay of everything but KDA's `a_log` and `dt_bias`."""
     momentum: float = 0.95
@@ -41,6 +43,8 @@ class OptimConfig:
     """Largest global gradient norm (ours). `inf` turns clipping off."""
     clip_logit: float = 100.0
     """QK-Clip's threshold on MLA's logits (ours). `inf` turns it off."""
+    mtp_weight: float = 0.3
+    """Weight of the multi-token prediction loss, where `model.mtp` is on (ours)."""
     max_skips: int = 5
     """Steps in a row with a non-finite gradient that are skipped before the job stops."""
 
@@ -48,11 +52,12 @@ class OptimConfig:
         require_choice("optim.kind", self.kind, "muon", "adamw")
         require_choice("optim.balance", self.balance, "quantile", "sign")
         require_choice("optim.schedule", self.schedule, "cosine", "wsd")
-        require_at_least(0, "optim", self, "lr", "weight_decay", "balance_step", "max_skips")
+        require_at_least(0, "optim", self, "lr", "weight_decay", "balance_step", "mtp_weight", "max_skips")
         require(self.lr < 1, f"optim.lr={self.lr} is too large: rates from 1e-4 to 1e-2 are usual.")
         for name in ("eps", "clip_norm", "clip_logit"):
             require(getattr(self, name) > 0, f"optim.{name}={getattr(self, name)} must be above 0.")
         for name in ("warmup", "momentum", "beta1", "beta2"):
             require(0 <= getattr(self, name) < 1, f"optim.{name}={getattr(self, name)} must be from 0 to under 1.")
+        require(self.warmup < self.horizon <= 1, f"optim.horizon={self.horizon} must be above optim.warmup, up to 1.")
         for name in ("cooldown", "final_lr"):
             require(0 <= getattr(self, name) <= 1, f"optim.{name}={getattr(self, name)} must be from 0 to 1.")

@@ -8,17 +8,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 from uuid import uuid4
 
 from omegaconf import OmegaConf
 
-from k3train.config.recipe import CurriculumConfig, Recipe
+from k3train.config.recipe import Recipe
 from k3train.data import Curriculum, Loader, Origin, TokenStore
 from k3train.errors import UserError, require
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 from k3train.train.checkpoint import Checkpoint, open_checkpoint, saved_steps
+from k3train.train.saved_weights import saved_recipe
 from k3train.train.saving import flush_to_disk
 
 LAUNCHES = "launches.json"
@@ -74,7 +75,8 @@ def identity(recipe: Recipe, store: TokenStore, step: int) -> dict[str, Any]:
 
 
 def require_same_run(checkpoint: Checkpoint, recipe: Recipe, store: TokenStore) -> None:
-    saved = {"optim.kind": "muon"} | checkpoint.manifest["identity"]  # a checkpoint that names no kind is Muon's
+    # A setting that came after the checkpoint was written had its default.
+    saved = identity(saved_recipe(checkpoint), store, checkpoint.step) | checkpoint.manifest["identity"]
     now = identity(recipe, store, checkpoint.step)
     require(
         not (changed := changes(saved, {name: now.get(name) for name in saved})),
@@ -85,8 +87,7 @@ def require_same_run(checkpoint: Checkpoint, recipe: Recipe, store: TokenStore) 
 
 def resumed_loader(checkpoint: Checkpoint, loader: Loader) -> Loader:
     """A new budget or mixture would lay the stage under way out afresh, so it then reads on from what was used."""
-    saved = OmegaConf.merge(CurriculumConfig, checkpoint.manifest["recipe"]["curriculum"])
-    before = Curriculum(cast(CurriculumConfig, OmegaConf.to_object(saved)).stages)
+    before = Curriculum(saved_recipe(checkpoint).curriculum.stages)
     index, origin = before.stage_index(checkpoint.step), Origin(*checkpoint.manifest["data_origin"])
     if before.stages[index] != loader.curriculum.stages[index]:
         origin = Loader(loader.store, before, loader.seed, origin).origin_after(checkpoint.step)

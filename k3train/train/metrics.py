@@ -62,8 +62,8 @@ def _track(recipe: Recipe, rows: SimpleQueue[Row | None]) -> None:
         folder = Path(recipe.run.dir)
         settings = {"mode": recipe.wandb.mode, "console": "off", "silent": True}
         run = wandb.init(
-            project=recipe.wandb.project, name=folder.name, group=folder.name, dir=folder, config=asdict(recipe),
-            settings=settings,
+            project=recipe.wandb.project, name=folder.name, group=recipe.wandb.group or folder.name, dir=folder,
+            config=asdict(recipe), settings=settings,
         )  # fmt: skip
         for row in iter(rows.get, None):
             run.log(row, step=int(row["step"]))

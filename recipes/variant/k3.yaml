@@ -1,0 +1,3 @@
+# @package _global_
+# K3 as it is: no change.
+{}
