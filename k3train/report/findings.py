@@ -107,6 +107,9 @@ def cautions(variant: Variant) -> Iterator[str]:
     for edge in ("smallest", "largest"):
         if budgets := [scientific(curve.flops) for curve in variant.curves if curve.edge == edge]:
             yield f"At {_some(budgets)} FLOPs the {edge} size did best: the optimum is at the edge of the grid."
+    if variant.with_outliers:
+        constants = ", ".join(f"{name} {value:.5g}" for name, value in variant.with_outliers._asdict().items())
+        yield f"With the outliers that were left out, as under outliers=keep, the law has {constants}."
     if variant.suspects:
         suspects = [f"{name} ({off(ratio)} the law)" for name, ratio in variant.suspects]
         yield f"Outliers that were kept: {_some(suspects)}. leave_out= removes a run."
@@ -182,6 +185,7 @@ def _variant_record(variant: Variant, study: Study) -> dict[str, Any]:
             for params, tokens in study.config.forecast
         ]
         found["held_out"] = [run._asdict() | {"error": run.error} for run in variant.held_out]
+    found["with_outliers"] = variant.with_outliers
     found["isoflop"] = [
         {"flops": curve.flops, "params": curve.minimum, "edge": curve.edge or None}
         | {"loss": curve.minimum and float(curve.loss(curve.minimum))}

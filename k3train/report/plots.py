@@ -1,4 +1,4 @@
-"""One look for every plot. Draw inside `with panels(...) as axes`, then `save` or `inline` `axes[0]`'s figure.
+"""One look for every plot. Draw inside `with panels(...) as axes`, then pass any of them to `save` or `inline`.
 
 Nothing here touches pyplot, so no window opens and the caller's own matplotlib settings stay as they were.
 """
@@ -18,6 +18,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
+from k3train.train import display
+
 COLOURS = ["#2f6db0", "#e0782b", "#2e9470", "#c2455d", "#8062b5", "#8a6d3b", "#3aa6c4", "#666666"]
 GREY = "#8c8c8c"
 LOOK: dict[str, Any] = {
@@ -31,6 +33,7 @@ LOOK: dict[str, Any] = {
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
     "axes.titleweight": "bold",
+    "figure.constrained_layout.h_pad": 0.07,
     "font.size": 9.5,
     "grid.color": "#ececec",
     "legend.frameon": False,
@@ -79,11 +82,7 @@ def legend(axes: Axes, **options: Any) -> None:
 
 def short(value: float) -> str:
     """0.0123, 4.56, 78.9K, 1.2M, 3B, 4T or 5e15."""
-    value = float(f"{value:.3g}")
-    if not 1e3 <= abs(value) < 1e15:
-        return scientific(value)
-    thousands = int(math.log10(abs(value))) // 3
-    return f"{value / 1000**thousands:g}{' KMBT'[thousands]}"
+    return display.short(value) if 1e3 <= value < 0.9995e15 else scientific(value)
 
 
 def scientific(value: float) -> str:
@@ -97,8 +96,10 @@ def label(axis: Axis, text: str = "", log: bool = False) -> None:
     if log:
         axis.axes.set(**{f"{'x' if axis is axis.axes.xaxis else 'y'}scale": "log"})
         decades = math.log10(max(view := axis.get_view_interval()) / min(view))
-        steps = (1,) if decades > 2.5 else (1, 2, 5)
-        axis.set_major_locator(ticker.LogLocator(subs=steps) if decades > 1 else ticker.MaxNLocator(5))
+        steps = (1,) if decades > 2.5 else (1, 2, 5) if decades > 1 else (1, 1.5, 2, 3, 4, 6, 8)
+        axis.set_major_locator(
+            ticker.LogLocator(subs=steps) if decades > 0.5 else ticker.MaxNLocator(5, steps=[1, 2, 5])
+        )
         axis.set_minor_locator(ticker.NullLocator())
     form = scientific if "FLOPs" in text else short
     axis.set_major_formatter(lambda value, _: form(value) if abs(value) >= 1e3 else f"{value:.6g}")

@@ -12,6 +12,7 @@ from k3train.errors import require
 from k3train.scaling.fitting import isoflop
 from k3train.scaling.fitting.config import FitConfig
 from k3train.scaling.fitting.fitted import Estimate, Fitted
+from k3train.scaling.fitting.law import Law, Solver
 from k3train.scaling.fitting.points import (
     Points,
     grouped,
@@ -68,6 +69,7 @@ class Variant:
     curves: list[isoflop.Curve] = field(default_factory=list)
     fit: Fitted | None = None
     refusal: str = ""  # why it has no fit
+    with_outliers: Law | None = None  # the law had none been left out
     held_out: list[HeldOut] = field(default_factory=list)
     suspects: list[tuple[str, float]] = field(
         default_factory=list
@@ -138,13 +140,15 @@ def _variant(name: str, runs: list[Run], config: FitConfig) -> Variant:
     variant, seed = Variant(name, runs, _searches(runs)), zlib.crc32(name.encode())
     leave_out_beaten(runs)
     leave_out_diverged(runs, config.keep)
-    variant.refusal = obstacle(points_of(runs))
+    variant.refusal = obstacle(every := points_of(runs))
     if not variant.refusal and config.outliers == "drop":
         leave_out_outliers(runs, config.keep)
     points = points_of(runs)
     variant.curves = isoflop.curves(points)
     if variant.refusal:
         return variant
+    if len(points.loss) < len(every.loss):
+        variant.with_outliers = Solver(every.params, every.tokens).fit(every.loss)
     fit = Fitted(points, config.draws, seed)
     if not (refusal := _flat(fit)):
         variant.fit, variant.held_out = fit, _held_out(points, config.draws, seed)

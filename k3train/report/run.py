@@ -1,0 +1,178 @@
+"""The page of one run, finished or not: its curves, its stages, and where its sublayers read from."""
+
+from datetime import timedelta
+from html import escape
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from k3train.errors import UserError
+from k3train.report.config import ReportConfig
+from k3train.report.history import History, read_history, stage_starts, thinned
+from k3train.report.page import Section, html_page
+from k3train.report.plots import COLOURS, GREY, inline, label, legend, panels, short
+
+if TYPE_CHECKING:
+    from k3train.report.depth import Depth
+
+TITLES = {
+    "tokens_per_s": "Tokens a second",
+    "grad_norm": "Gradient norm",
+    "expert_load": "Busiest expert over the mean",
+    "lr": "Learning rate",
+    "mfu": "MFU, %",
+    "peak_logit": "Largest attention logit",
+    "peak_memory": "Peak GPU memory, GiB",
+    "mtp_loss": "Multi-token prediction loss",
+    "vision_grad_norm": "Vision gradient norm",
+}
+SCALES = {"mfu": 100, "peak_memory": 2**-30}
+SHOWN_ELSEWHERE = ("step", "stage", "tokens", "seq_len", "loss", "val_loss", "val_bpb")
+
+
+def run_page(config: ReportConfig) -> str:
+    folder = Path(config.run.dir).expanduser()
+    history, settings = read_history(folder), folder / "config.yaml"
+    sections = [
+        Section("", _summary(history), markup=_loss(history) + _curves(history)),
+        _depth_section(config),
+        Section("Stages", "Losses are those of each stage's last step.", _stages(history)),
+    ]
+    if settings.exists():
+        text = escape(settings.read_text("utf-8", errors="replace"))
+        sections.append(
+            Section("Settings", markup=f"<details><summary>config.yaml</summary><pre>{text}</pre></details>")
+        )
+    return html_page(folder.resolve().name, sections)
+
+
+def _summary(history: History) -> str:
+    seconds = np.nansum(np.diff(history["tokens"], prepend=0) / history["tokens_per_s"])
+    text = f"{history['step'][-1]:,.0f} steps and {short(history['tokens'][-1])} tokens, "
+    text += f"in about {timedelta(seconds=round(seconds))} of training."
+    if scored := _last(history, "val_loss", slice(None)):
+        text += f" The last held-out loss is {scored}, or {_last(history, 'val_bpb', slice(None))} bits per byte."
+    if len(bad := history["step"][np.isnan(history["grad_norm"])]):
+        text += f" Steps skipped for a gradient that was not finite: {len(bad):,}, from step {bad[0]:,.0f}."
+    return text
+
+
+def _stages(history: History) -> list[dict[str, str]]:
+    starts, before = stage_starts(history), np.insert(history["tokens"], 0, 0)
+    rows = []
+    for stage in map(slice, starts, [*starts[1:], len(history["step"])]):
+        first, last = history["step"][stage][[0, -1]]
+        rows.append(
+            {"stage": f"{history['stage'][stage.start]:.0f}", "row length": f"{history['seq_len'][stage.start]:,.0f}"}
+            | {"steps": f"{first:,.0f} to {last:,.0f}", "tokens": short(before[stage.stop] - before[stage.start])}
+            | {"loss": _last(history, "loss", stage), "held-out loss": _last(history, "val_loss", stage)}
+            | {"bits per byte": _last(history, "val_bpb", stage)}
+            | {"median tokens a second": short(np.median(history["tokens_per_s"][stage]))}
+        )
+    return rows
+
+
+def _last(history: History, name: str, rows: slice) -> str:
+    values = history.get(name, np.zeros(0))[rows]
+    return "".join(f"{value:.4f}" for value in values[np.isfinite(values)][-1:])
+
+
+def _loss(history: History) -> str:
+    with panels(1, size=(12.6, 3.4)) as (axes,):
+        _curve(axes, history, "loss", "training")
+        if "val_loss" in history:
+            scored = thinned(history, "val_loss")
+            axes.plot(
+                scored.tokens,
+                scored.mean,
+                "o",
+                color=COLOURS[1],
+                ms=5 if len(scored.mean) < 80 else 2,
+                label="held out",
+            )
+        axes.set_title("Loss")
+        label(axes.yaxis, log=np.isfinite(history["loss"]).any())
+        legend(axes, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, borderaxespad=0)
+        for start, lengths in _row_lengths(history).items():
+            height, side = (0.98, "top") if start else (0.02, "bottom")  # where the curve is not
+            axes.annotate(
+                f"rows of {', '.join(lengths)}", (start, height), (3, 0), ("data", "axes fraction"), "offset points",
+                rotation=90, va=side, color="#555",
+            )  # fmt: skip
+    return inline(axes, "Loss, with the stages' boundaries")
+
+
+def _row_lengths(history: History) -> dict[float, list[str]]:
+    """By the token at which a stage starts. Stages too short for a label each share one."""
+    lengths: dict[float, list[str]] = {}
+    for row in stage_starts(history):
+        start = history["tokens"][row - 1] if row else 0
+        crowded = lengths and start - max(lengths) < 0.014 * history["tokens"][-1]
+        lengths.setdefault(max(lengths) if crowded else start, []).append(f"{history['seq_len'][row]:,.0f}")
+    return lengths
+
+
+def _curves(history: History) -> str:
+    names = [name for name in dict.fromkeys([*TITLES, *history]) if name in history and name not in SHOWN_ELSEWHERE]
+    with panels(len(names), size=(4.2, 2.4)) as axes:
+        for plot, name in zip(axes, names, strict=True):
+            _curve(plot, history, name)
+            plot.set_title(TITLES.get(name, name))
+            label(plot.yaxis, log=(log := name.endswith("grad_norm") and (history[name] > 0).any()))
+            if name in ("tokens_per_s", "mfu", "lr", "peak_memory") and not log:
+                plot.set_ylim(0, None)
+    return inline(axes[0], ", ".join(TITLES.get(name, name) for name in names))
+
+
+def _curve(axes: Axes, history: History, name: str, caption: str | None = None) -> None:
+    """The mean of each stretch, within the band of its extremes."""
+    tokens, *values = thinned(history, name)
+    mean, low, high = np.multiply(values, SCALES.get(name, 1))
+    axes.plot(tokens, mean, "-" if len(tokens) > 30 else ".-", linewidth=1.1, label=caption)
+    if (low < high).any():
+        axes.fill_between(tokens, low, high, color=COLOURS[0], alpha=0.25, linewidth=0.6)
+    for start in stage_starts(history)[1:]:
+        axes.axvline(history["tokens"][start - 1], color=GREY, linewidth=0.8, linestyle="--")
+    axes.set_xlim(0, 1.015 * history["tokens"][-1])
+    label(axes.xaxis, "tokens")
+
+
+def _depth_section(config: ReportConfig) -> Section:
+    title = "Attention over depth"
+    if config.depth is False:
+        return Section(title, "Not measured: depth=false.")
+    if not any(Path(config.run.dir).expanduser().glob("checkpoints/step-*")):
+        return Section(title, "Not measured: the run has no checkpoint.")
+    from k3train.report.depth import measure  # with torch, which the rest of the page does without
+
+    try:
+        depth = measure(config)
+    except (UserError, OSError) as error:  # a run under way may prune the checkpoint while it is read
+        print(f"Attention over depth was not measured. {error}")
+        return Section(title, f"Not measured. {error}")
+    text = f"Each sublayer's weights on its sources at step {depth.step:,}, over {depth.tokens:,} held-out tokens."
+    return Section(title, text, markup=_heat_map(depth))
+
+
+def _heat_map(depth: "Depth") -> str:
+    readers, sources = depth.weights.shape
+    with panels(1, size=(12.6, min(0.8 + 0.3 * sources, 6))) as (axes,):
+        mesh = axes.imshow(depth.weights.T, cmap="Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
+        every = 1 if readers < 50 else 2 * (readers // 50 + 1)
+        axes.set_xticks(
+            range(0, readers, every),
+            [name.replace(" ", "\n") for name in depth.readers[::every]],
+            size=9 if readers < 30 else 7,
+        )
+        axes.set_yticks(range(sources), ["embedding", *(f"block {index}" for index in range(1, sources))])
+        axes.grid(False)
+        if readers > 36:
+            axes.figure.colorbar(mesh, pad=0.01)
+        for (reader, source), weight in np.ndenumerate(depth.weights) if readers <= 36 else ():
+            if np.isfinite(weight):
+                axes.text(
+                    reader, source, f"{weight:.2f}", ha="center", va="center", color="w" if weight > 0.55 else "k"
+                )
+    return inline(axes, "Attention weights over depth")
