@@ -33,10 +33,3 @@ class Policy:
     def replayable(self) -> bool:
         """As a CUDA graph. A graph cannot own host memory, and a row long enough for segments gains nothing by one."""
         return not (self.offload or self.segment)
-
-    def heads_at_once(self, heads: int, tokens: int, cp: int) -> int:
-        """How many of MLA's heads attend together, where each of `cp` ranks has this many tokens.
-
-        Their keys then take what all heads' keys would for the tokens that a rank works on at a time.
-        """
-        return max(1, heads * min(self.segment or tokens, tokens) // max(tokens * cp, 1))

@@ -5,10 +5,10 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from k3train.ops.attention import KeyRanges, attention
 from k3train.ops.linear import linear, linears
-from k3train.parallel.sharding import even_shares
 
 
 def latent_attention(
@@ -17,34 +17,48 @@ def latent_attention(
     shared_key: Tensor,  # [K, shared_key_dim]
     ups: Sequence[Tensor],  # for q, k and v: [heads * channels, rank]
     heads: int,
-    groups: int,
+    groups: int | None,  # at least this many, if there are heads enough. None also keeps q, k and v for backward
     ranges: KeyRanges,
-) -> tuple[Tensor, Tensor]:  # [Q, heads, value_dim], and the log-sum-exp [heads, Q]
-    def attend(heads: int, q_up: Tensor, k_up: Tensor, v_up: Tensor) -> tuple[Tensor, Tensor]:
-        q, (k, v) = linear(q_latent, q_up), linears(kv_latent, [k_up, v_up])
-        with _expanding_again(kv_latent, {k.data_ptr(): k_up, v.data_ptr(): v_up}) if groups > 1 else nullcontext():
-            q, k, v = (x.unflatten(-1, (heads, -1)) for x in (q, k, v))
+) -> tuple[Sequence[Tensor], Tensor]:  # each group's [Q, its heads, value_dim], and the log-sum-exp [heads, Q]
+    def attend(*own: Tensor) -> tuple[Tensor, Tensor]:
+        qkv = linear(q_latent, own[0]), *linears(kv_latent, own[1:])
+        with _expanding_again(qkv, [q_latent, kv_latent, kv_latent], own) if groups else nullcontext():
+            q, k, v = (x.unflatten(-1, (-1, len(up) // heads)) for x, up in zip(qkv, ups, strict=True))
             return attention(q, k, v, ranges, shared_key)
 
-    if groups == 1:
-        return attend(heads, *ups)
-    shares = even_shares(heads, min(groups, heads))
-    parts = (up.split([share * len(up) // heads for share in shares]) for up in ups)
-    outputs, log_sum_exps = zip(*map(attend, shares, *parts), strict=True)
-    return torch.cat(outputs, 1), torch.cat(log_sum_exps)
+    together = max(heads // (groups or 1), 1)
+    parts = (in_pieces(up, len(up) // heads * together) for up in ups)
+    outputs, log_sum_exps = zip(*map(attend, *parts), strict=True)
+    return outputs, joined(log_sum_exps)
+
+
+def in_pieces(x: Tensor, rows: int) -> Sequence[Tensor]:
+    """`split`, but one piece is x itself, whose gradient then needs no copy."""
+    return x.split(rows) if len(x) > rows else [x]
+
+
+def joined(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`cat`, but one piece is not copied."""
+    return torch.cat(list(pieces), dim) if len(pieces) > 1 else pieces[0]
+
+
+def memory_of(x: Tensor) -> StorageWeakRef:
+    """Equal for all views of one tensor, on any device, and never for a later tensor at the same address."""
+    return StorageWeakRef(x.untyped_storage())
 
 
 @contextmanager
-def _expanding_again(latent: Tensor, ups: dict[int, Tensor]) -> Iterator[None]:
-    """Instead of saving the tensors at these addresses for backward, expand the latent to them again."""
+def _expanding_again(expanded: Sequence[Tensor], latents: Sequence[Tensor], ups: Sequence[Tensor]) -> Iterator[None]:
+    """Instead of saving these tensors for backward, expand their latents to them again."""
     # Only the innermost hooks run, so whatever is saved is handed on to those of the activation policy, if any.
     save, restore = torch._C._autograd._top_saved_tensors_default_hooks(False) or (Tensor.detach, lambda x: x)
+    factors = dict(zip(map(memory_of, expanded), zip(latents, ups, strict=True), strict=True))
 
     def pack(x: Tensor) -> Callable[[], Tensor]:
-        up, view = ups.get(x.untyped_storage().data_ptr()), (x.shape, x.stride(), x.storage_offset())
-        saved = save(x if up is None else latent)  # noqa: F821
+        (latent, up), view = factors.get(memory_of(x), (x, None)), (x.shape, x.stride(), x.storage_offset())
+        saved = save(latent)
         return lambda: restore(saved) if up is None else linear(restore(saved), up).as_strided(*view)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda make: make()):
         yield
-    del latent  # each saved tensor keeps `pack`, which must not keep the latent in turn
+    factors.clear()  # each saved tensor keeps `pack`, which must not keep the latents in turn

@@ -14,7 +14,7 @@ class Kda(nn.Module):
         super().__init__()
         hidden, heads, dim = config.hidden, config.kda_heads, config.kda_dim
         self.eps = config.eps
-        self.qkv = matrix(3 * heads * dim, hidden, block_rows=dim)
+        self.qkv = matrix(3 * heads * dim, hidden, block_rows=dim, heads=heads)
         self.conv = vector(3 * heads * dim, TAPS, init=normal)
         self.beta = matrix(heads, hidden)
         self.decay_down = matrix(dim, hidden)
@@ -29,8 +29,9 @@ class Kda(nn.Module):
         qkv, gate, decay, beta = linears(x, [self.qkv, self.gate, self.decay_down, self.beta], thin=2)
         decay = linear(decay, self.decay_up)
         weights = KdaWeights(self.conv, self.a_log, self.dt_bias, self.gain)
-        halo = packing.context.halo(qkv, TAPS - 1)
-        y, _ = kda(
-            qkv, decay, beta, gate, weights, packing.first, packing.row, self.eps, packing.context.state_scan, halo
-        )
+        context, cache = packing.context, packing.cache
+        state, halo = (cache and cache.carries.get(self)) or (context.state_scan, context.halo(qkv, TAPS - 1))
+        y, state = kda(qkv, decay, beta, gate, weights, packing.first, packing.row, self.eps, state, halo)
+        if cache:
+            cache.carry(self, state, halo, qkv)
         return linear(y, self.out)

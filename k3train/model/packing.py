@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from k3train.model.cache import Cache
 from k3train.ops.attention import KeyRanges
 from k3train.parallel.context import Context
 
@@ -17,6 +18,7 @@ class Packing(NamedTuple):
     row: int  # a document starts at every multiple of this
     key_ranges: KeyRanges  # of the queries that this rank attends for, among all ranks' keys
     context: Context
+    cache: Cache | None = None  # what earlier pieces of these rows left, if they are run in pieces
 
     @classmethod
     def of(cls, first: Tensor, real: Tensor, row: int, whole_rows: bool, context: Context = ALONE) -> "Packing":
@@ -32,3 +34,10 @@ class Packing(NamedTuple):
     def of_rows(cls, rows: int, length: int, device: torch.device) -> "Packing":
         index, row = torch.arange(rows * length, dtype=torch.int32, device=device), max(length, 1)
         return cls.of(index - index % row, torch.ones_like(index, dtype=torch.bool), row, whole_rows=True)
+
+    def piece(self, start: int, tokens: int, cache: Cache | None = None) -> "Packing":
+        """For these of the tokens alone. The cache stands for those before them; key ranges still count from 0."""
+        span = slice(start, start + tokens)
+        ranges = KeyRanges(self.key_ranges.first[span], self.key_ranges.last[span])
+        row = tokens if start % self.row else self.row
+        return Packing(self.first[span] - start, self.real[span], row, ranges, self.context, cache)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from k3train.activations import activation_policy
 from k3train.config.activations import Policy
 from k3train.config.recipe import Recipe
 from k3train.model.mla import Mla
@@ -21,7 +22,6 @@ from k3train.optim.balance import balanced_biases, stepped_biases
 from k3train.optim.optimizer import Optimizer
 from k3train.optim.qk_clip import row_factors
 from k3train.parallel.mesh import Mesh
-from k3train.train.activations import activation_policy
 from k3train.train.batches import MicroBatch, Work, total_work
 from k3train.train.encoder import Slot, encoded
 from k3train.train.engine import Engine

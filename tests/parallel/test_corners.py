@@ -156,18 +156,18 @@ def test_head_groups_do_not_keep_their_keys_and_values(monkeypatch):
     monkeypatch.setattr(head_groups, "attention", product)
     latent, ups = torch.randn(5, 4, requires_grad=True), list(torch.randn(3, 6, 4))
     ranges, grads = Packing.of_rows(1, 5, CPU).key_ranges, []
-    for groups in (1, 2):
+    for groups in (None, 1, 2):
         mixed, _ = head_groups.latent_attention(latent, latent, latent, ups, 3, groups, ranges)
-        assert keys[-1].expired() == (groups > 1)
-        grads += torch.autograd.grad(mixed.sum(), latent)
-    torch.testing.assert_close(*grads)
+        assert keys[-1].expired() == bool(groups)
+        grads += torch.autograd.grad(torch.cat(mixed, 1).sum(), latent)
+        torch.testing.assert_close(grads[-1], grads[0])
 
     def layer(x):
         keys.append(torch.multiprocessing.reductions.StorageWeakRef((x := x + 0).untyped_storage()))
-        return head_groups.latent_attention(x, x, x, ups, 3, 2, ranges)[0]
+        return torch.cat(head_groups.latent_attention(x, x, x, ups, 3, 2, ranges)[0], 1)
 
     mixed = checkpoint(layer, latent, use_reentrant=False)
-    assert all(key.expired() for key in keys[-3:])  # the latent too, under recomputation
+    assert all(key.expired() for key in keys[-4:])  # the latent too, under recomputation
     torch.testing.assert_close(*torch.autograd.grad(mixed.sum(), latent), grads[0])
 
 
