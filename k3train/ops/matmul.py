@@ -11,6 +11,8 @@ def wide_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.is_meta:  # a rehearsal; torch 2.11 has no meta version of the mixed product
+        return
     if _mixed(a):
         torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
     else:
