@@ -106,8 +106,8 @@ class Tasks:
     def _recall(self, count: int, length: int, rng: np.random.Generator) -> Sample:
         """Made as one array, since a small model on a GPU takes ten thousand short rows a second."""
         letters, form = self._recall_tokens
-        # Half of the training rows trade notes for repeated questions. These easy rows are what starts the learning.
-        repeats = 0 if self.held_out else count - max(count >> (int(rng.geometric(0.5)) - 1), 1)
+        # Training rows trade up to 7/8 of their notes for repeated questions. Learning starts on those easy rows.
+        repeats = 0 if self.held_out else count - max(count >> int(rng.integers(4)), 1)
         count -= repeats
         notes, key, value = np.tile(form, (count, 1)), slice(2, 5), slice(6, 9)
         notes[:, key] = letters[26 + rng.choice(26**3, count, replace=False)[:, None] // [26**2, 26, 1] % 26]

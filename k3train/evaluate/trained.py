@@ -1,7 +1,7 @@
 """Opens a run or an exported folder for inference. Each part is read when it is first asked for."""
 
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,16 +10,19 @@ import torch
 from k3train.config.model import ModelConfig
 from k3train.config.recipe import Recipe
 from k3train.config.trained import TrainedConfig
+from k3train.data.config import Stage
+from k3train.data.curriculum import Curriculum
 from k3train.data.prepare.tokenizer_files import JSON_FILE, TIKTOKEN_FILE
 from k3train.data.store import TokenStore
 from k3train.data.vocabulary import Vocabulary
 from k3train.errors import require
-from k3train.model.pretrained import released_config, released_weights
+from k3train.model.moe import RoutedExperts
+from k3train.model.pretrained import Part, filled, released_config, released_weights
 from k3train.model.released import CONFIG
 from k3train.model.stack import K3
-from k3train.model.weights import install
+from k3train.model.vision import Vision
 from k3train.ops.dispatch import path_for
-from k3train.ops.precision import wide_dtype
+from k3train.ops.experts import Rounding
 from k3train.parallel.mesh import pick_device
 from k3train.train.checkpoint import open_checkpoint
 from k3train.train.saved_weights import longest_row, saved_config, saved_recipe, saved_store, saved_weights
@@ -44,21 +47,28 @@ class Trained:
         """In evaluation mode, with no gradients."""
         if path_for(self.device, self.dtype) != "reference":
             self.config.check_kernel_limits()
-        stored = saved_weights(self.checkpoint) if self.checkpoint else released_weights(self.folder)
-        model, wide = K3(self.config), wide_dtype(self.dtype)
-        weights = {
-            name: torch.empty(declared.shape, dtype=wide if declared.role.wide else self.dtype, device=self.device)
-            for name, declared in model.declared.items()
-        }
-        install(model, weights, self.device, wide)
-        for name, tensor in model.state_dict().items():
-            stored.fill(tensor, name)
-        return model.eval().requires_grad_(False)
+        model = self._filled(K3(self.config.released))
+        for module in model.modules():
+            if isinstance(module, RoutedExperts):  # as training scores it, and as an MXFP4 export computes
+                module.rounding = Rounding(weights=bool(self.stage and self.stage.quantised))
+        return model
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        return self._filled(Vision(self.config.vision, self.config.hidden)) if self.config.vision.layers else None
 
     @cached_property
     def recipe(self) -> Recipe | None:
         """An exported folder has none."""
         return saved_recipe(self.checkpoint) if self.checkpoint else None
+
+    @cached_property
+    def stage(self) -> Stage | None:
+        """The one in which the checkpoint was saved."""
+        if not (self.checkpoint and self.recipe):
+            return None
+        curriculum = Curriculum(self.recipe.curriculum.stages)
+        return curriculum.stages[curriculum.stage_index(self.checkpoint.step)]
 
     @cached_property
     def longest_row(self) -> int | None:
@@ -83,6 +93,10 @@ class Trained:
     @property
     def vocabulary(self) -> Vocabulary:
         return (self.store or self.tokenizer).vocabulary
+
+    def _filled(self, part: Part) -> Part:
+        read = partial(saved_weights, self.checkpoint) if self.checkpoint else partial(released_weights, self.folder)
+        return filled(part, read, self.dtype, self.device).eval().requires_grad_(False)
 
     def _released(self, key: str) -> int | None:
         released = json.loads((self.folder / CONFIG).read_bytes())

@@ -66,7 +66,7 @@ def test_the_whole_row_solves_a_task_and_no_half_of_it_does(store, task, length)
 @pytest.mark.parametrize("length", [128, 2048, 100_000])
 def test_each_recall_is_asked_for_the_first_time_and_answered_by_one_note(store, split, length):
     decode, counts = store.vocabulary.decode, set()
-    for seed in range(8):
+    for seed in range(16):
         tokens, spans, _ = Tasks(store, split).sample("recall", length, np.random.default_rng(seed))
         notes = re.findall(r"\[([A-Z]{3})( [a-z]{3})\]", decode(tokens[: spans[0, 0]]).decode())
         asked = [(decode(tokens[a - 3 : a]).decode(), decode(tokens[a:b]).decode()) for a, b in spans]

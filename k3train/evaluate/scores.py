@@ -1,0 +1,124 @@
+"""A whole evaluation: settles what to score, prints each figure as it comes, and writes scores.json and the plots."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from k3train.config.evaluate import LONGEST, EvaluateConfig
+from k3train.config.recipe import EvalConfig
+from k3train.data import TokenStore, prepare_store
+from k3train.data.config import SHORTEST_TASK
+from k3train.data.store import is_store
+from k3train.data.synthetic import Tasks
+from k3train.errors import UserError, require
+from k3train.evaluate.figures import draw
+from k3train.evaluate.losses import HeldOut, Loss
+from k3train.evaluate.retrieval import retrieval
+from k3train.evaluate.trained import Trained
+from k3train.parallel.mesh import world_size
+
+VERSION = 1
+SCORES = "scores.json"
+
+
+def evaluate(config: EvaluateConfig) -> None:
+    require(world_size() == 1, "Evaluation is one process: start it with python, not torchrun.")
+    trained = Trained(config)
+    length = config.length or (trained.stage.length if trained.stage else trained.longest_row) or 0
+    require(0 < length <= LONGEST, f"{trained.folder} gives no row length of up to {LONGEST:,}: add length=.")
+    tokens = config.tokens or (trained.recipe and trained.recipe.eval.tokens) or EvalConfig.tokens
+    text = HeldOut(trained, _store(config, trained), length, tokens)
+    output = _output(config, trained)
+    scores = {
+        "version": VERSION,
+        "model": str(trained.folder.absolute()),
+        "step": trained.checkpoint.step if trained.checkpoint else None,
+        "data": str(text.store.folder.absolute()),
+        "dtype": str(trained.dtype).removeprefix("torch."),
+        "length": length,
+        **_losses(text),
+        "retrieval": _retrieval(config, trained, text),
+    }
+    (draft := output / f"{SCORES}.partial").write_text(json.dumps(scores, indent=1) + "\n")
+    draft.replace(output / SCORES)
+    draw(scores, output)
+    print(f"\n{SCORES} and the plots are in {output}")
+
+
+def _losses(text: HeldOut) -> dict[str, Any]:
+    def shown(name: str, loss: Loss) -> dict[str, Any]:
+        print(f"{name:32}{loss.tokens:12,}{loss.loss:9.4f}{loss.bits_per_byte:15.4f}", flush=True)
+        return loss._asdict()
+
+    print(f"{f'Held-out text, rows of {text.length:,}':32}{'tokens':>12}{'loss':>9}{'bits per byte':>15}")
+    whole = shown("all", text.loss())
+    shuffled = shown("all, with images shuffled", text.loss(shuffle_images=True)) if text.store.media else None
+    sources = [{"source": name, **shown(f"source {name!r}", loss)} for name, loss in text.by_source().items()]
+    positions = [
+        {"first": seen[0], "last": seen[-1], **shown(f"position {seen[0]:,} to {seen[-1]:,}", loss)}
+        for seen, loss in text.by_position().items()
+    ]
+    return {"held_out": whole, "shuffled_images": shuffled, "sources": sources, "positions": positions}
+
+
+def _retrieval(config: EvaluateConfig, trained: Trained, text: HeldOut) -> dict[str, list[dict[str, Any]]]:
+    stages = trained.recipe.curriculum.stages if trained.recipe else []
+    taught = [task for stage in stages if stage.synthetic for task in stage.tasks] or ["needles"]
+    quarters = [text.length >> shift for shift in range(0, 32, 2) if text.length >> shift >= SHORTEST_TASK]
+    lengths = sorted(set(quarters if config.lengths is None else config.lengths))
+    tasks, results = Tasks(text.store, "held_out"), dict[str, list[dict[str, Any]]]()
+    for task in dict.fromkeys(taught if config.tasks is None else config.tasks) if lengths else ():
+        print(f"\n{task:10}{'questions':>10}{'% right':>9}   by depth, from the start of the row")
+        for length in lengths:
+            asked, right = (x.tolist() for x in retrieval(trained, tasks, task, length, text.tokens, config.depths))
+            row = {"length": length, "accuracy": sum(right) / sum(asked), "asked": asked, "right": right}
+            results.setdefault(task, []).append(row)
+            cells = "".join(f"{100 * r / a:7.1f}" if a else f"{'-':>7}" for a, r in zip(asked, right, strict=True))
+            print(f"{length:10,}{sum(asked):10,}{100 * row['accuracy']:9.1f} {cells}", flush=True)
+    return results
+
+
+def _store(config: EvaluateConfig, trained: Trained) -> TokenStore:
+    """The run's own, unless other text is named."""
+    data = config.data
+    if data.path is None and data.held_out_path is None:
+        fix = "add data.path= with the store that it was trained on, or data.held_out_path= with documents to score"
+        require(trained.store, f"{trained.folder} does not say which text its model has not seen: {fix}.")
+        assert trained.store
+        store = trained.store
+    else:
+        if data.path is None or not is_store(Path(data.path).expanduser()):
+            files = trained.tokenizer.folder
+            end_of_text = trained.vocabulary.end_of_text
+            data = replace(data, tokenizer=str(files) if files.exists() else "bytes", end_of_text=end_of_text)
+        store = TokenStore(prepare_store(data, 0))
+        ours, theirs = trained.vocabulary, store.vocabulary
+        require(
+            ours.pieces.equals(theirs.pieces) and ours.end_of_text == theirs.end_of_text,
+            f"{store.folder} has other tokens than the model's: give its documents as data.path instead.",
+        )
+    require(
+        store.held_out_tokens, f"{store.folder} holds no text out: add data.held_out_path= with documents to score."
+    )
+    require(
+        store.vocab_size <= trained.config.vocab,
+        f"The tokeniser has {store.vocab_size} ids and the model only {trained.config.vocab}: restore its own.",
+    )
+    require(not store.media or trained.vision, f"{store.folder} has images, and the model no vision tower: use text.")
+    return store
+
+
+def _output(config: EvaluateConfig, trained: Trained) -> Path:
+    """Never inside a checkpoint, which may be pruned, or an export, which may be published."""
+    saved = (trained.checkpoint.path if trained.checkpoint else trained.folder).resolve()
+    in_run = saved.parent.name == "checkpoints" and trained.checkpoint
+    default = saved.parents[1] / "evaluations" / saved.name if in_run else Path(f"{saved}-evaluation")
+    output = Path(config.output or default).expanduser()
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=output).close()
+    except OSError as error:
+        raise UserError(f"{output} cannot be written ({error.strerror}): set another output=.") from None
+    return output

@@ -1,0 +1,8 @@
+# @package _global_
+# A small model that learns to retrieve over 16K tokens; see docs/evaluation.md.
+defaults:
+  - /model: k3_retrieval
+  - /curriculum: k3_retrieval
+  - _self_
+
+optim: {lr: 4e-3, schedule: wsd, warmup: 0.02}
