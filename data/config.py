@@ -1,5 +1,6 @@
 """Settings of the data pipeline and of the curriculum. Hydra fills them, and they check themselves."""
 
+import re
 from dataclasses import dataclass, field
 
 from k3train.errors import UserError, require, require_choice
@@ -103,6 +104,11 @@ class DataConfig:
         require(
             not (self.media.rendered and self.path),
             f"media.rendered=true draws the built-in corpus: set it to false to read {self.path}.",
+        )
+        require(
+            not any(re.match(r"\w+://[^/@:]*:[^@]*@", location or "") for location in (self.path, self.held_out_path)),
+            "The data URI holds a password, which would be saved with the run: give it in the environment instead, "
+            "as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for S3.",
         )
         require_choice("format", self.format, "auto", "jsonl", "text", "repositories")
         require_choice("token_dtype", self.token_dtype or "uint16", "uint16", "uint32")

@@ -8,6 +8,7 @@ import numpy as np
 
 from k3train.data.arrays import bounds, by_value, owners
 from k3train.data.batch import Batch, Row, collate
+from k3train.data.media.items import Media
 from k3train.data.packing import Packing, pack
 from k3train.data.store import TokenStore
 
@@ -26,7 +27,7 @@ def held_out_rows(store: TokenStore, length: int, tokens: int, choice: Choice = 
 def held_out_batch(store: TokenStore, length: int, tokens: int, rows: Sequence[int], choice: Choice = "even") -> Batch:
     """These rows of the held-out text. A row past `held_out_rows` is all padding."""
     packing, count = _packed(store, length, tokens, choice), held_out_rows(store, length, tokens, choice)
-    chosen = [Row(store.tokens, *packing.row(row)) if row < count else None for row in rows]
+    chosen = [Row(store.tokens, *packing.row(row), store.media) if row < count else None for row in rows]
     return collate(chosen, length, store.vocabulary.token_bytes)
 
 
@@ -69,12 +70,28 @@ def _sample(starts: np.ndarray, sizes: np.ndarray, tokens: int) -> tuple[np.ndar
     return starts[document] + places - line[document], np.diff(points)[inside]
 
 
+def _with_their_media(
+    store: TokenStore, media: Media, starts: np.ndarray, sizes: np.ndarray, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Takes a document with media whole if it fits a row, and leaves it for a longer length if an item does not."""
+    documents = store.split("held_out")
+    chosen = owners(documents.starts, starts)
+    largest = media.largest(documents.starts, documents.sizes)[chosen]
+    whole = (largest > 0) & (documents.sizes[chosen] <= length)
+    starts = np.where(whole, documents.starts[chosen], starts)
+    stops = np.where(whole, starts + documents.sizes[chosen], starts + sizes)
+    starts, stops = np.unique(media.cut_before(np.stack([starts, stops])[:, largest <= length]), axis=1)
+    return starts, stops - starts
+
+
 @lru_cache(maxsize=8)
 def _packed(store: TokenStore, length: int, tokens: int, choice: Choice) -> Packing:
     starts, sizes = _chosen(store, length, tokens, choice)
+    if store.media:
+        starts, sizes = _with_their_media(store, store.media, starts, sizes, length)
     rows = -(-int(sizes.sum()) // length)
     while True:
-        packing = pack(starts, sizes, sizes <= length, rows, length, np.random.default_rng(0))
+        packing = pack(starts, sizes, sizes <= length, rows, length, np.random.default_rng(0), store.media)
         if not packing.overflow:
             return packing
         rows += -(-packing.overflow // (2 * length))

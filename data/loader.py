@@ -2,8 +2,11 @@
 
 A stage's rows come in blocks. Each block takes the next stretch of every pool's stream, packs it and shuffles the
 rows. All blocks but the last take the same number of tokens, so any block can be made without those before it.
+Images and clips cannot be cut, so blocks with them pack less evenly: the first few are each filled as far as they go,
+and set the pace for the rest.
 """
 
+import sys
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -13,6 +16,7 @@ import numpy as np
 from k3train.data.batch import Batch, Row, collate
 from k3train.data.config import Stage
 from k3train.data.curriculum import Curriculum
+from k3train.data.media.items import Media
 from k3train.data.mixture import pool_shares
 from k3train.data.packing import Packing, pack
 from k3train.data.pools import Pool, make_pools
@@ -22,6 +26,8 @@ from k3train.data.synthetic import Tasks
 SLACK = 0.003
 """The share of a block left free, since later blocks may pack a little worse than the one that was tried."""
 SYNTHETIC_STREAM = 1
+FILLED_BLOCKS, DEVIATIONS = 12, 6
+"""With media, later blocks take this many standard deviations less than the mean of those first ones."""
 
 
 def block_rows(length: int) -> int:
@@ -50,9 +56,19 @@ class StageRows:
     """The packed rows of one stage. A `places` array holds one place in each pool's stream."""
 
     def __init__(
-        self, pools: list[Pool], shares: np.ndarray, start: np.ndarray, rows: int, length: int, seed: list[int]
+        self,
+        pools: list[Pool],
+        shares: np.ndarray,
+        start: np.ndarray,
+        rows: int,
+        length: int,
+        seed: list[int],
+        media: Media | None = None,
     ) -> None:
         self.pools, self.shares, self.start, self.length, self.seed = pools, shares, start, length, seed
+        self.media = media if any(pool.needs and share for pool, share in zip(pools, shares, strict=True)) else None
+        self._filled = [start]
+        """Where the blocks start that follow a filled one."""
         self.block_rows = block_rows(length)
         self.last_block = max(rows // self.block_rows - 1, 0)  # it takes the odd rows too
         self.last_rows = rows - self.last_block * self.block_rows
@@ -76,10 +92,21 @@ class StageRows:
     def _make_block(self, block: int) -> Packing:
         if block == self.last_block:
             return self._pack(block, self._block_start(block), self.end, self.last_rows)
-        return self._pack(block, self._block_start(block), self._block_start(block + 1), self.block_rows)
+        packing = self._pack(block, self._block_start(block), self._block_start(block + 1), self.block_rows)
+        if packing.left_out:
+            print(f"{packing.left_out:,} positions of media found no room, and are passed over once.", file=sys.stderr)
+        return packing
 
     def _find_start(self, block: int) -> np.ndarray:
-        return self._places(block * self._block_tokens) if block else self.start
+        if not self.media:
+            return self._places(block * self._block_tokens) if block else self.start
+        while len(self._filled) <= min(block, FILLED_BLOCKS):
+            self._filled.append(self._fill(len(self._filled) - 1, self.block_rows))
+        if block <= FILLED_BLOCKS:
+            return self._filled[block]
+        held = np.diff(np.sum(self._filled, axis=1))
+        pace = max(held.mean() * (1 - SLACK) - DEVIATIONS * held.std(ddof=1) - self.length, held.min() / 2)
+        return np.maximum(self._places(int(held.sum()) + (block - FILLED_BLOCKS) * int(pace)), self._filled[-1])
 
     @cached_property
     def _block_tokens(self) -> int:
@@ -119,7 +146,8 @@ class StageRows:
             overflow = self._pack(block, start, end, rows).overflow
             if not overflow:
                 return end
-            room -= max(overflow // 2, self.length // 8, 1)
+            # With media, the search is coarser, since it is made for more blocks.
+            room -= max(overflow, room // 500) if self.media else max(overflow // 2, self.length // 8, 1)
 
     def _top_up(self, places: np.ndarray, room: int) -> None:
         """Spends the last part of a row on whichever pools can use it. This matters in a stage of few rows."""
@@ -136,7 +164,7 @@ class StageRows:
         runs = [pool.read(int(low), int(high)) for pool, low, high in zip(self.pools, start, end, strict=True)]
         starts, sizes = (np.concatenate(column) for column in zip(*runs, strict=True))
         whole = np.repeat([pool.up_to <= self.length for pool in self.pools], [len(run[0]) for run in runs])
-        return pack(starts, sizes, whole, rows, self.length, np.random.default_rng([*self.seed, block]))
+        return pack(starts, sizes, whole, rows, self.length, np.random.default_rng([*self.seed, block]), self.media)
 
 
 class Loader:
@@ -167,7 +195,8 @@ class Loader:
         stage = self.curriculum.stages[index]
         made_up = synthetic_rows(stage, row)
         if synthetic_rows(stage, row + 1) == made_up:
-            return Row(self.store.tokens, *self._stage_rows(index).row(row - made_up - self._before_origin(index)))
+            pieces = self._stage_rows(index).row(row - made_up - self._before_origin(index))
+            return Row(self.store.tokens, *pieces, self.store.media)
         rng = np.random.default_rng([self.seed, index, row, SYNTHETIC_STREAM])
         sample = self._tasks.sample(stage.tasks[made_up % len(stage.tasks)], stage.length, rng)
         return Row(sample.tokens, np.array([0]), np.array([stage.length]))
@@ -182,5 +211,7 @@ class Loader:
             stage, first = self.curriculum.stages[index], self.curriculum.steps_before[index] < max(self.origin.step, 1)
             start = np.array(self.origin.places, np.int64) if first else self._stage_rows(index - 1).end
             rows, seed = packed_rows(stage, stage.steps) - self._before_origin(index), [self.seed, index]
-            self._stages[index] = StageRows(self.pools, self.shares[index], start, rows, stage.length, seed)
+            self._stages[index] = StageRows(
+                self.pools, self.shares[index], start, rows, stage.length, seed, self.store.media
+            )
         return self._stages[index]

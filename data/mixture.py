@@ -30,6 +30,15 @@ def pool_shares(pools: list[Pool], curriculum: Curriculum, index: int) -> np.nda
                 f"No document matches {part} in the mixture of stage {index + 1}. Change that part. The sources are "
                 + ", ".join(f"{source} (up to {size} tokens a document)" for source, size in longest.items())
             )
+        needs = np.array([pool.needs for pool in pools]) * (chosen > 0)
+        chosen *= needs <= stage.length
+        room = max(other.length for other in curriculum.stages) if chosen.any() else stage.length
+        if needs.max() > room:
+            raise UserError(
+                f"An image or clip of source {pools[needs.argmax()].source!r} takes {needs.max():,} positions, and "
+                f"stage {index + 1} cannot read it in rows of {stage.length:,}. Use longer rows, or prepare the data "
+                f"with media.max_patches={max(2 * room - 64, 16)}."
+            )
         shares += part.weight * chosen / chosen.sum()
     return shares / shares.sum()
 

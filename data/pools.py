@@ -23,9 +23,18 @@ class Pool:
     """The documents of one source with more than `longer_than` and at most `up_to` positions."""
 
     def __init__(
-        self, source: str, longer_than: int, up_to: int, starts: np.ndarray, sizes: np.ndarray, seed: list[int]
+        self,
+        source: str,
+        longer_than: int,
+        up_to: int,
+        starts: np.ndarray,
+        sizes: np.ndarray,
+        seed: list[int],
+        needs: int = 0,
     ) -> None:
         self.source, self.longer_than, self.up_to = source, longer_than, up_to
+        self.needs = needs
+        """The positions of its largest image or clip. A stage with shorter rows does not read it."""
         self.tokens = int(sizes.sum())
         groups = min(len(sizes), GROUPS)
         self._starts, self._sizes = (np.pad(x, (0, -len(x) % groups)).reshape(-1, groups).T for x in (starts, sizes))
@@ -75,14 +84,20 @@ def make_pools(store: TokenStore, curriculum: Curriculum, seed: int) -> list[Poo
     span = -(-SHORTEST_SPAN // longest) * longest
     starts, sizes, sources = store.split("train")
     keys = sources * len(edges) + np.searchsorted(edges, sizes) - 1
+    lengths = sorted({stage.length for stage in curriculum.stages})
+    largest = store.media.largest(starts, sizes) if store.media else None
+    per_wait = len(store.sources) * len(edges)
+    if largest is not None:  # documents wait apart for the first length that holds their items
+        keys += np.searchsorted(lengths, largest) * per_wait
     order = np.argsort(keys.astype(np.min_scalar_type(keys.max())), kind="stable")  # narrow keys sort by radix
     pools = []
     for key, (low, high) in enumerate(pairwise(bounds(np.bincount(keys)).tolist())):
         if low < high:
-            source, bucket = divmod(key, len(edges))
-            span_starts, span_sizes, _ = chop(starts[order[low:high]], sizes[order[low:high]], span)
+            wait, members = key // per_wait, order[low:high]
+            source, bucket = divmod(key % per_wait, len(edges))
+            spans = chop(starts[members], sizes[members], span)[:2]
             longer_than, up_to = edges[bucket : bucket + 2]
-            pools.append(
-                Pool(store.sources[source], longer_than, up_to, span_starts, span_sizes, [seed, source, up_to])
-            )
+            stream = [seed, source, up_to, *[wait] * (wait > 0)]
+            needs = 0 if largest is None else int(largest[members].max())
+            pools.append(Pool(store.sources[source], longer_than, up_to, *spans, stream, needs))
     return pools

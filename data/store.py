@@ -16,6 +16,7 @@ VERSION, MEDIA_VERSION = 1, 2
 """Only a store with images or video has the later version, which a k3train that knows only text refuses."""
 MANIFEST, TOKENS, INDEX, VOCABULARY = "store.json", "tokens.bin", "index.arrow", "vocabulary.arrow"
 PICTURES, ITEMS = "media.bin", "media.arrow"
+TEXT_FILES, MEDIA_FILES = (TOKENS, INDEX, VOCABULARY), (PICTURES, ITEMS)
 INDEX_SCHEMA = pa.schema({"id": pa.large_string(), "source": pa.int32(), "start": pa.int64(), "size": pa.int64()})
 
 Split = Literal["train", "held_out"]

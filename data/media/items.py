@@ -109,6 +109,19 @@ class Media:
         item = owners(self.starts, places)
         return np.where((item >= 0) & (places < self.stops[item]), self.starts[item], places)
 
+    def chop(self, starts: np.ndarray, sizes: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `arrays.chop`, between items that all fit `limit`. An item belongs to the run that has its last token."""
+        starts, stops = self.cut_before(starts), self.cut_before(starts + sizes)
+        run, pieces = np.arange(len(starts)), [np.zeros((3, 0), np.int64)]
+        while (left := starts < stops).any():
+            starts, stops, run = starts[left], stops[left], run[left]
+            cuts = self.cut_before(np.minimum(starts + limit, stops))
+            assert (cuts > starts).all(), "an item is longer than a row"
+            pieces.append(np.stack([starts, cuts - starts, run]))
+            starts = cuts
+        starts, sizes, run = np.concatenate(pieces, axis=1)
+        return starts, sizes, run
+
     def largest(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """The positions that the largest item of each run of tokens takes, or 0."""
         run, items = self._inside(starts, sizes)

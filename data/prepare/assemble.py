@@ -1,6 +1,7 @@
 """Copies what is kept from the shards into the store's files: the training split, and then the held-out one."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,52 +12,60 @@ import xxhash
 from k3train.data import store
 from k3train.data.arrays import bounds, flatten, stretches
 from k3train.data.prepare.catalog import KEPT, Catalog
+from k3train.data.prepare.media.weave import Weaver, with_markers
 from k3train.data.prepare.shard import Shard
-from k3train.data.vocabulary import Vocabulary
+from k3train.data.prepare.tokenizer import Tokenizer
 
 
-def assemble(catalog: Catalog, vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
-    """Returns the manifest. Its fingerprint covers the tokens, boundaries, sources, split and vocabulary."""
+def assemble(catalog: Catalog, tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
+    """Returns the manifest. Its fingerprint covers the tokens, boundaries, sources, split, vocabulary and media."""
     # A document that gives an excerpt becomes two, and each needs an end-of-text token.
     trained = np.where(
         (catalog.reason == KEPT) & (catalog.held < catalog.size), catalog.size - (catalog.held - 1).clip(0), 0
     )
     held = np.where(catalog.reason == KEPT, catalog.held, 0)
+    has_media = catalog.visual[catalog.reason == KEPT].any()
+    vocabulary, markers = with_markers(tokenizer) if has_media else (tokenizer.vocabulary, None)
     end_of_text = np.array([vocabulary.end_of_text], vocabulary.dtype)
-    fingerprint, position = xxhash.xxh3_128(), 0
-    with (
-        (folder / store.TOKENS).open("wb") as tokens,
-        pa.ipc.new_file(str(folder / store.INDEX), store.INDEX_SCHEMA) as index,
-    ):
-        for sizes in (trained, held):
+    fingerprint, position, totals = xxhash.xxh3_128(), 0, []
+    with ExitStack() as files:
+        tokens = files.enter_context((folder / store.TOKENS).open("wb"))
+        index = files.enter_context(pa.ipc.new_file(str(folder / store.INDEX), store.INDEX_SCHEMA))
+        weaver = Weaver(folder, markers, files) if markers else None
+        for text in (trained, held):
+            sizes = np.where(text > 0, text + catalog.visual, 0) if weaver else text
             for i, span in catalog.spans():
-                chosen, edges = np.flatnonzero(sizes[span]), bounds(catalog.size[span])
-                if sizes is trained:
-                    chunks = _beginnings(catalog.shards[i], edges, sizes[span])
+                chosen, edges = np.flatnonzero(text[span]), bounds(catalog.size[span])
+                if text is trained:
+                    chunks = _beginnings(catalog.shards[i], edges, text[span])
                 else:
-                    chunks = _endings(catalog.shards[i], edges[chosen + 1], sizes[span][chosen], end_of_text)
-                for chunk in chunks:
-                    tokens.write(chunk.data)
-                    fingerprint.update(chunk.data)
+                    chunks = _endings(catalog.shards[i], edges[chosen + 1], text[span][chosen], end_of_text)
+                for chunk in weaver.weave(catalog.shards[i].shelf, chunks, text[span], position) if weaver else chunks:
+                    tokens.write(data := chunk.astype(vocabulary.dtype, copy=False).data)
+                    fingerprint.update(data)
                 starts = position + bounds(sizes[span][chosen])
                 columns = [catalog.names(i, chosen)["id"], catalog.source[span][chosen], starts[:-1], np.diff(starts)]
                 index.write(pa.table(columns, schema=store.INDEX_SCHEMA).combine_chunks())
                 position = int(starts[-1])
             fingerprint.update(np.stack([sizes[sizes > 0], catalog.source[sizes > 0]]).astype("<i8").data)
+            totals.append(int(sizes.sum()))
         tokens.write(end_of_text.data)
     store.write_table(folder / store.VOCABULARY, pa.table({"bytes": vocabulary.pieces}))
     for array in (*flatten(vocabulary.pieces), end_of_text):
         fingerprint.update(array.data)
+    fingerprint.update(weaver.digest.digest() if weaver else b"")
+    names = store.TEXT_FILES + store.MEDIA_FILES * bool(markers)
     return {
-        "version": store.VERSION,
+        "version": store.MEDIA_VERSION if markers else store.VERSION,
         "fingerprint": fingerprint.hexdigest(),
         "dtype": vocabulary.dtype.str,
         "end_of_text": vocabulary.end_of_text,
+        **({"markers": markers._asdict()} if markers else {}),
         "sources": catalog.source_names,
         "train_documents": int(np.count_nonzero(trained)),
-        "train_tokens": int(trained.sum()),
-        "held_out_tokens": int(held.sum()),
-        "file_sizes": {name: (folder / name).stat().st_size for name in (store.TOKENS, store.INDEX, store.VOCABULARY)},
+        "train_tokens": totals[0],
+        "held_out_tokens": totals[1],
+        "file_sizes": {name: (folder / name).stat().st_size for name in names},
     }
 
 
@@ -70,9 +79,8 @@ def _beginnings(shard: Shard, edges: np.ndarray, sizes: np.ndarray) -> Iterator[
 def _endings(shard: Shard, stops: np.ndarray, sizes: np.ndarray, end_of_text: np.ndarray) -> Iterator[np.ndarray]:
     """The last `sizes` positions before `stops`, with end-of-text in place of the first."""
     left, counts = 0, iter(sizes.tolist())
-    for chunk in shard.read(stops - sizes + 1, stops):
+    for chunk in shard.read(stops - sizes, stops):
         if not left:
-            left = next(counts) - 1
-            yield end_of_text
+            left, chunk = next(counts), np.concatenate([end_of_text, chunk[1:]])
         left -= len(chunk)
         yield chunk

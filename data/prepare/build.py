@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from k3train.data.prepare.catalog import Catalog
 from k3train.data.prepare.dedup import deduplicate
 from k3train.data.prepare.imported import TOKEN_FORMATS
 from k3train.data.prepare.inputs import LOCK, Input, find_input, installed_python
+from k3train.data.prepare.media.attachments import Record
+from k3train.data.prepare.media.copies import drop_copies
+from k3train.data.prepare.media.rendered import BYTES_PER_CHARACTER
 from k3train.data.prepare.parts import Part, divide
 from k3train.data.prepare.readers import read
 from k3train.data.prepare.report import account
@@ -51,6 +55,7 @@ class Job(NamedTuple):
 
 
 def plan(config: DataConfig, built_in_bytes: int = 0, revision: int = REVISION) -> Job:
+    built_in_bytes //= BYTES_PER_CHARACTER if config.media.rendered else 1
     input = built_in_bytes if config.path is None else find_input(config.path, config.format)
     held_out = find_input(config.held_out_path, config.format) if config.held_out_path else None
     files = [found.files if isinstance(found, Input) else found for found in (input, held_out)]
@@ -130,22 +135,27 @@ def _run(job: Job, work: Path, folder: Path) -> None:
         print(f"gigatoken does not take {config.tokenizer}, so the much slower tokenizers is used.", file=sys.stderr)
     shards = [Shard(work / f"shard-{i}", encoder.vocabulary.dtype) for i in range(len(parts))]
     with start_workers(config, sum(part.size for part in parts), len(parts)) as workers:
-        unfiltered = replace(config, filters=[], scorer=None)  # the user's held-out set is taken as it is
+        # The user's held-out set is taken as it is.
+        unfiltered = replace(config, filters=[], scorer=None, media=replace(config.media, filters=[], rendered=False))
         tasks = [
             (part, shards[i].folder, encoder, config if i >= len(given) else unfiltered) for i, part in enumerate(parts)
         ]
         workers.run("Reading, filtering, tokenising", write_shard, [task for task in tasks if not task[1].exists()])
         catalog = Catalog(parts, shards, len(given))
         catalog.check_records(config)
+        catalog.check_media(config)
         catalog.check_losses(config)
+        _check_named(input, catalog, config)
         if config.deduplicate:
             deduplicate(catalog, encoder.vocabulary, config.similarity, workers)
+            if catalog.visual.any() and "perceptual_duplicate" in config.media.filters and not config.media.rendered:
+                drop_copies(catalog, config.similarity, workers)
         hold_out(catalog, config.held_out_tokens, work, workers)
     require(catalog.has_training_text(), f"All of {config.path} is in held_out_path: nothing is left to train on.")
-    for name in (store.MANIFEST, store.TOKENS, store.INDEX, store.VOCABULARY):
+    for name in (store.MANIFEST, *store.TEXT_FILES, *store.MEDIA_FILES):
         (folder / name).unlink(missing_ok=True)  # a run that has the old files mapped keeps them
     shutil.rmtree(folder / "tokenizer", ignore_errors=True)
-    manifest = assemble(catalog, encoder.vocabulary, folder) | {"tokenizer": config.tokenizer, "key": job.key}
+    manifest = assemble(catalog, encoder, folder) | {"tokenizer": config.tokenizer, "key": job.key}
     report = account(catalog, encoder.vocabulary, folder)
     (folder / "report.json").write_text(json.dumps(report, indent=2), encoding="utf-8")
     (folder / "report.html").write_text(page.render(report), encoding="utf-8")
@@ -156,6 +166,15 @@ def _run(job: Job, work: Path, folder: Path) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
     (work / store.MANIFEST).replace(folder / store.MANIFEST)
+
+
+def _check_named(input: Input, catalog: Catalog, config: DataConfig) -> None:
+    named = [file.name for file in input.files if file.format == "named"]
+    require(
+        not named or not config.media.columns or any(len(shard.shelf.files()) for shard in catalog.shards),
+        f"{config.path} holds images or videos, such as {''.join(named[:1])}, and no record names any. "
+        "Set media.columns=[KEY] to the key that does, or media.columns=[] to read the text alone.",
+    )
 
 
 def _tokenizer_folder(config: DataConfig, parts: list[Part], work: Path) -> Path:
@@ -177,7 +196,8 @@ def _sample(parts: list[Part], config: DataConfig) -> list[bytes]:
     parts, texts = parts[:: -(-len(parts) // BPE_PARTS)], []
     for part in parts:
         left = BPE_SAMPLE // len(parts)
-        for text in (text for records in read(part, config) for text in records["text"].drop_null().to_pylist()):
+        found = ([x.text] if isinstance(x, Record) else x["text"].drop_null().to_pylist() for x in read(part, config))
+        for text in chain.from_iterable(found):
             texts.append(text[:left].decode(errors="ignore").encode())
             if (left := left - len(text)) <= 0:
                 break

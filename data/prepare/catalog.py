@@ -1,6 +1,7 @@
 """The few numbers per document that decisions over the whole corpus need. Names and tokens stay in the shards."""
 
-from collections import Counter
+import shutil
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,13 +10,16 @@ import pyarrow.compute as pc
 
 from k3train.data.arrays import bounds
 from k3train.data.config import FILTERS, DataConfig
+from k3train.data.prepare.media.attachments import LONGEST_CAPTION, LOSSES, STATIC
 from k3train.data.prepare.parts import Part
 from k3train.data.prepare.shard import BAD_RECORD, Shard
 from k3train.errors import UserError, require
 
-REASONS = ("", *FILTERS, "scorer", "empty", BAD_RECORD, "duplicate", "near_duplicate", "contains_held_out")
+COPIES = ("duplicate", "near_duplicate", "perceptual_duplicate", "contains_held_out")
+REASONS = ("", *FILTERS, "scorer", "empty", BAD_RECORD, *LOSSES, *COPIES)
 CODE = {reason: code for code, reason in enumerate(REASONS)}
 KEPT = 0
+NOT_FILTERED = [CODE[reason] for reason in ("empty", *LOSSES)]
 MINOR_FOLDER = 0.05
 MOST_SOURCES = 256
 """A source column may hold anything, such as each page's address. The smallest sources beyond this become `other`."""
@@ -47,6 +51,15 @@ class Catalog:
         """The document that each dropped one copies or contains."""
         self.held = np.zeros_like(self.size)
         """Positions held out from the end of each document."""
+        self.visual = np.zeros(len(self.size), np.int64)
+        """The positions that each document's images and clips will add to its `size`."""
+        for i, span in self.spans():
+            items = shards[i].shelf.items()
+            np.add.at(self.visual[span], items["document"].to_numpy(), items["size"].to_numpy())
+
+    def captions(self) -> np.ndarray:
+        """Which documents have media and little text."""
+        return (self.visual > 0) & (self.bytes <= LONGEST_CAPTION)
 
     def spans(self) -> Iterator[tuple[int, slice]]:
         """Each shard's index, and its documents."""
@@ -90,11 +103,32 @@ class Catalog:
                     f"{where['file']}{':' + str(where['line']) if where['line'] else ''}: {detail}."
                 )
 
+    def check_media(self, config: DataConfig) -> None:
+        """Stops if most of a source's images and videos are lost."""
+        seen: Counter[int] = Counter()
+        lost: dict[int, list[tuple[int, dict]]] = defaultdict(list)
+        for shard, span in self.spans():
+            files = self.shards[shard].shelf.files()
+            seen.update(self.source[span][files["document"].to_numpy()].tolist())
+            for row in files.filter(files["reason"].is_valid()).to_pylist():
+                lost[int(self.source[span][row["document"]])].append((shard, row))
+        for source, rows in lost.items():
+            if len(rows) > config.max_removed * seen[source]:
+                for shard in {shard for shard, _ in rows}:  # to be read again, once the files are mended
+                    shutil.rmtree(self.shards[shard].folder)
+                reason = Counter(row["reason"] for _, row in rows).most_common(1)[0][0]
+                detail = next(row["detail"] for _, row in rows if row["reason"] == reason)
+                fix = "Set media.filters=[] to keep them, or" if reason == STATIC else "Mend that, or set"
+                raise UserError(
+                    f"{len(rows)} of {seen[source]} images and videos of source {self.source_names[source]!r} are "
+                    f"lost, mostly as {reason!r}. The first is {detail}. {fix} max_removed=1 to accept the loss."
+                )
+
     def check_losses(self, config: DataConfig) -> None:
         """Stops if filters remove most of a source."""
         count = len(self.source_names)
         total = np.bincount(self.source, self.bytes, count)
-        lost = np.where(self.reason == KEPT, self.cut, self.bytes * (self.reason != CODE["empty"]))
+        lost = np.where(self.reason == KEPT, self.cut, self.bytes * ~np.isin(self.reason, NOT_FILTERED))
         by_source = np.bincount(self.source, lost, count)
         if all(part.is_text for part in self.parts):  # any sub-folder is a source, such as a project's logs/
             by_source[total < MINOR_FOLDER * total.sum()] = 0

@@ -42,10 +42,16 @@ def deduplicate(catalog: Catalog, vocabulary: Vocabulary, threshold: float, work
 
 def _candidates(catalog: Catalog, exact: bool, title: str, workers: Workers) -> np.ndarray:
     """[pairs, 2]: a document and an earlier one that shares a key with it, sorted."""
-    tasks = [(catalog.shards[i], span.start, catalog.reason[span] == KEPT, exact) for i, span in catalog.spans()]
-    count = sum(workers.run(title, _write_keys, tasks)) // KEYS_PER_TASK + 1
+    alive = (catalog.reason == KEPT) & (exact or catalog.visual == 0)  # a digest covers media, and a signature does not
+    tasks = [(catalog.shards[i], span.start, alive[span], exact) for i, span in catalog.spans()]
+    return pairs_by_key(catalog.shards, sum(workers.run(title, _write_keys, tasks)), title, workers)
+
+
+def pairs_by_key(shards: list[Shard], keys: int, title: str, workers: Workers) -> np.ndarray:
+    """[pairs, 2] of the owners that `write_keys` gave each shard, with this many keys in all."""
+    count = keys // KEYS_PER_TASK + 1
     points = [(2**64 - 1) * i // count for i in range(count + 1)]
-    found = workers.run(title, _pair, [(catalog.shards, low, high) for low, high in pairwise(points)])
+    found = workers.run(title, _pair, [(shards, low, high) for low, high in pairwise(points)])
     packed = distinct(np.concatenate(found))
     return np.stack([packed >> np.uint64(32), packed & np.uint64(2**32 - 1)], axis=1).astype(np.int64)
 
@@ -59,9 +65,13 @@ def _write_keys(shard: Shard, first: int, alive: np.ndarray, exact: bool) -> int
         usable = np.flatnonzero(np.bitwise_count((signatures != 0).view("<u8")) >= FEWEST_BINS)
         rows, bands = np.divmod(usable, BINS // 8)
         keys, documents = mix(mix(signatures.view("<u8").ravel()[usable]) + bands.astype(np.uint64)), documents[rows]
+    return write_keys(shard, keys, documents + first)
+
+
+def write_keys(shard: Shard, keys: np.ndarray, numbers: np.ndarray) -> int:
     order = np.argsort(keys)
     np.save(shard.folder / "keys.npy", keys[order])
-    np.save(shard.folder / "owners.npy", (documents[order] + first).astype(np.uint32))
+    np.save(shard.folder / "owners.npy", numbers[order].astype(np.uint32))
     return len(keys)
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posixpath
 import re
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,11 @@ FORMATS = {
     ".ndjson": "jsonl",
     ".npy": "npy",
 }
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+RECORDS_OR_TEXT = {".json": "jsonl", ".tar": "tar"}
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ogv", ".flv", ".wmv", ".m2ts")
+MEDIA_SUFFIXES = IMAGE_SUFFIXES + VIDEO_SUFFIXES
+COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 DATASET_NOTES = re.compile(r"(README|LICEN[CS]E).*|[A-Z_]+\.md|(dataset_\w+|state)\.json|_SUCCESS")
 LOCK = ".k3train-lock"
 """Marks a folder as a token store, finished or not."""
@@ -46,7 +51,11 @@ class File(NamedTuple):
     @property
     def suffix(self) -> str:
         path = PurePosixPath(self.name.lower())
-        return (path.with_suffix("") if self.compression else path).suffix
+        return ".tar" if path.suffix == ".tgz" else (path.with_suffix("") if self.compression else path).suffix
+
+    @property
+    def stem(self) -> str:
+        return posixpath.splitext(self.name)[0]
 
 
 class Input(NamedTuple):
@@ -62,11 +71,11 @@ def find_input(location: str, format: str) -> Input:
         filesystem, files = _list(location)
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise UserError(f"Cannot list the data path {location}: {error}") from None
-    files, notes = _with_formats([file for file in files if file.size], format)
+    files, notes = _with_formats(filesystem, [file for file in files if file.size], format)
     require(files, f"The data path {location} is empty: give a file or a folder of documents.")
     require(
-        format != "auto" or not all(file.suffix in (".csv", ".tsv", ".xlsx", ".zip", ".tar", ".xz") for file in files),
-        f"{files[0].path} is in a format that is not read: use Parquet, Arrow, JSONL or text, or set format=text.",
+        format != "auto" or not all(file.suffix in (".csv", ".tsv", ".xlsx", ".zip", ".xz") for file in files),
+        f"{files[0].path} is in a format that is not read: use Parquet, Arrow, JSONL, tar or text, or set format=text.",
     )
     return Input(filesystem, [file._replace(source=_source(file)) for file in files], notes)
 
@@ -100,7 +109,7 @@ def _matches(name: str, pattern: str) -> bool:
     return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
 
 
-def _with_formats(files: list[File], format: str) -> tuple[list[File], list[str]]:
+def _with_formats(filesystem: fs.FileSystem, files: list[File], format: str) -> tuple[list[File], list[str]]:
     """The files to read, and the names of a data set's notes."""
     if format != "auto":
         return [file._replace(format=format) for file in files], []
@@ -108,16 +117,30 @@ def _with_formats(files: list[File], format: str) -> tuple[list[File], list[str]
     known = []
     for file in files:
         stem = file.path.rpartition(".")[0]
-        if file.suffix == ".bin" and (stem in indexed or Path(f"{stem}.idx").is_file()):
+        if file.suffix == ".bin" and (stem in indexed or filesystem.get_file_info(f"{stem}.idx").is_file):
             known.append(file._replace(format="megatron"))
         elif file.suffix != ".idx":
             known.append(file._replace(format=FORMATS.get(file.suffix, "text")))
     # A data set's notes are not documents, and its .json files hold records. In a folder of text, both are text.
     notes = {file for file in known if file.format == "text" and DATASET_NOTES.fullmatch(PurePosixPath(file.name).name)}
-    data = [file._replace(format="jsonl") if file.suffix == ".json" else file for file in known if file not in notes]
+    data = [file._replace(format=RECORDS_OR_TEXT.get(file.suffix, file.format)) for file in known if file not in notes]
+    if with_media := _with_media(data):
+        return with_media, sorted(file.name for file in notes)
     if 2 * sum(file.size for file in data if file.format != "text") > sum(file.size for file in data):
         return data, sorted(file.name for file in notes)
     return known, []
+
+
+def _with_media(files: list[File]) -> list[File]:
+    """Nothing, if images and videos are only a few among text files. Records name them, or else they are samples."""
+    media = {file.stem for file in files if file.suffix in MEDIA_SUFFIXES}
+    others = [file for file in files if file.stem not in media]
+    if len(media) <= sum(file.format == "text" for file in others):
+        return []
+    if any(file.format != "text" for file in others):
+        return [file._replace(format="named") if file.suffix in MEDIA_SUFFIXES else file for file in files]
+    found = [file._replace(format="samples") if file.stem in media else file for file in files]
+    return sorted(found, key=lambda file: (file.format, file.stem, file.name))
 
 
 def _source(file: File) -> str:
@@ -126,12 +149,19 @@ def _source(file: File) -> str:
         return "repositories"
     if "/" in file.name:
         return file.name.partition("/")[0]
-    return "text" if file.format == "text" else re.sub(r"[-_]\d.*|\d{3}.*|\..*", "", file.name) or "text"
+    if file.format in ("text", "samples"):
+        return file.format
+    return re.sub(r"[-_]\d.*|\d{3}.*|\..*", "", file.name) or "text"
 
 
 def repositories(files: list[File]) -> Iterator[list[File]]:
     """The files of each sub-folder. A file outside any is on its own."""
     return (list(members) for _, members in groupby(files, lambda file: file.name.partition("/")[0]))
+
+
+def samples(files: list[File]) -> Iterator[list[File]]:
+    """The files that share a name, such as an image and its caption."""
+    return (list(members) for _, members in groupby(files, lambda file: file.stem))
 
 
 def installed_python(size: int) -> Input:

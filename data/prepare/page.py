@@ -21,6 +21,7 @@ def render(report: dict[str, Any]) -> str:
         for name in ("in", "kept", "dropped", "cut", "held_out")
     ]
     sources = report["sources"]
+    media = [[name.replace("_", " "), count] for name, count in report.get("media", {}).items()]
     lengths = [int(length) for source in sources.values() for length in source["tokens_by_length"]]
     powers = range(min(lengths).bit_length() - 1, max(lengths).bit_length())
     source_rows = [
@@ -29,6 +30,7 @@ def render(report: dict[str, Any]) -> str:
     ]
     body = f"""\
 {table(["", "documents", "tokens", "bytes"], totals)}
+{table(["media", ""], media) if media else ""}
 <h2>Sources and lengths</h2>
 {table(["source", "documents in", "kept", "tokens kept", "share of tokens, by document length up to"], source_rows)}
 <h2>Dropped documents</h2>

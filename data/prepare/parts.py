@@ -13,11 +13,16 @@ from pyarrow import fs
 
 from k3train.data.arrays import groups
 from k3train.data.config import DataConfig
-from k3train.data.prepare.inputs import File, Input, repositories
+from k3train.data.prepare.inputs import File, Input, repositories, samples
+from k3train.data.prepare.media.records import OTHER_TEXT_COLUMNS
+from k3train.data.prepare.media.tables import NAMES_MEDIA, media_columns, name_unread
 from k3train.errors import UserError, require
 
 SMALLEST_PART, LARGEST_PART = 16 << 20, 256 << 20
-TEXT_FORMATS = ("text", "repositories")
+TEXT_FORMATS = ("text", "repositories", "samples")
+MEDIA_WORK = 32 << 20
+"""A part that names images or videos is at least as much work as this much text."""
+SNIFFED = 1 << 16
 
 
 class Part(NamedTuple):
@@ -47,20 +52,25 @@ def reading(file: File) -> Iterator[None]:
         raise UserError(f"Cannot read {file.path}: {reason}. Repair the file or take it out of the input.") from None
 
 
-def require_text_column(file: File, columns: list[str], config: DataConfig) -> None:
+def table_media(file: File, schema: pa.Schema, config: DataConfig) -> list[str]:
+    """A table's columns of media. It must have one of text."""
+    media = media_columns(file, config, schema)
     require(
-        config.text_column in columns,
-        f"{file.path} has no column {config.text_column!r}: set text_column to one of {', '.join(columns)}.",
+        {config.text_column, *(OTHER_TEXT_COLUMNS if media else ())} & set(schema.names),
+        f"{file.path} has no column {config.text_column!r}: set text_column to one of {', '.join(schema.names)}.",
     )
+    return media
 
 
 def divide(input: Input, config: DataConfig) -> list[Part]:
     limit = min(max(sum(file.size for file in input.files) // 256, SMALLEST_PART), LARGEST_PART)
+    limit = limit // 32 if config.media.rendered else limit
     parts = []
-    for format, alike in groupby(input.files, lambda file: file.format):
+    for format, alike in groupby((file for file in input.files if file.format != "named"), lambda file: file.format):
         files = list(alike)
         if format in TEXT_FORMATS:
-            documents = [[file] for file in files] if format == "text" else list(repositories(files))
+            gather = {"repositories": repositories, "samples": samples}.get(format)
+            documents = list(gather(files)) if gather else [[file] for file in files]
             sizes = np.array([sum(file.size for file in document) for document in documents])
             for group in groups(sizes, limit):
                 members = [file for document in documents[group] for file in document]
@@ -73,15 +83,28 @@ def divide(input: Input, config: DataConfig) -> list[Part]:
 
 
 def _divide_file(filesystem: fs.FileSystem, file: File, limit: int, config: DataConfig) -> list[Part]:
+    least = MEDIA_WORK * (file.format == "tar")
     if file.format == "parquet":
         with pq.ParquetFile(filesystem.open_input_file(file.path)) as table:
-            require_text_column(file, table.schema_arrow.names, config)
+            schema = table.schema_arrow
+            if media := table_media(file, schema, config):
+                limit, least = min(limit, max(file.size // 256, 1 << 14)), MEDIA_WORK
+            name_unread(file, {field.name for field in schema if "binary" in str(field.type)} - set(media), config)
             sizes = np.array([table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)])
-        return [Part(filesystem, [file], int(sizes[g].sum()), g.start, g.stop) for g in groups(sizes, limit)]
-    if file.format == "jsonl" and not file.compression and encoding_of(filesystem, file, config).startswith("utf-8"):
-        starts = range(0, file.size, limit)
-        return [Part(filesystem, [file], min(limit, file.size - start), start, start + limit) for start in starts]
-    return [Part(filesystem, [file], file.size)]
+        return [
+            Part(filesystem, [file], max(int(sizes[g].sum()), least), g.start, g.stop) for g in groups(sizes, limit)
+        ]
+    if file.format == "jsonl":
+        with filesystem.open_input_stream(file.path, file.compression) as stream:
+            head = stream.read(SNIFFED)
+        keys = {key.decode() for key in NAMES_MEDIA.findall(head)}
+        name_unread(file, keys, config)
+        if keys := keys & set(media_columns(file, config)):  # a line is then an image's work, or a video's
+            limit, least = max(min(limit, file.size // 256), 256 if "video" in str(keys) else 1 << 14), MEDIA_WORK
+        if not file.compression and encoding_of(filesystem, file, config).startswith("utf-8"):
+            starts = range(0, file.size, limit)
+            return [Part(filesystem, [file], max(min(limit, file.size - at), least), at, at + limit) for at in starts]
+    return [Part(filesystem, [file], max(file.size, least))]
 
 
 def encoding_of(filesystem: fs.FileSystem, file: File, config: DataConfig) -> str:

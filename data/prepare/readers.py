@@ -1,4 +1,7 @@
-"""Reads a part's records as Arrow tables of a few megabytes: one row for each line, table row or text file."""
+"""Reads a part's records as Arrow tables of a few megabytes: one row for each line, table row or text file.
+
+Documents with images or video come between the tables, one `Record` at a time.
+"""
 
 import io
 import json
@@ -13,7 +16,12 @@ import pyarrow.parquet as pq
 
 from k3train.data.config import DataConfig
 from k3train.data.prepare.inputs import File, repositories
-from k3train.data.prepare.parts import Part, encoding_of, reading, require_text_column
+from k3train.data.prepare.media.attachments import Record
+from k3train.data.prepare.media.records import OTHER_TEXT_COLUMNS, has_media
+from k3train.data.prepare.media.rendered import render
+from k3train.data.prepare.media.samples import read_folder, read_tar
+from k3train.data.prepare.media.tables import media_columns, row_record
+from k3train.data.prepare.parts import Part, encoding_of, reading, table_media
 from k3train.errors import UserError, require
 
 BLOCK = 4 << 20
@@ -22,23 +30,45 @@ RECORDS = pa.schema({"id": pa.large_string(), "source": pa.string(), "text": pa.
 BLANK = "blank line"
 
 
-def read(part: Part, config: DataConfig) -> Iterator[pa.Table]:
-    readers = {"parquet": _parquet, "arrow": _arrow, "jsonl": _jsonl, "text": _texts, "repositories": _texts}
+def read(part: Part, config: DataConfig) -> Iterator[pa.Table | Record]:
     with reading(part.files[0]):
-        yield from readers[part.format](part, config)
+        if part.format in ("tar", "samples"):
+            yield from _gathered((read_tar if part.format == "tar" else read_folder)(part, config))
+        else:
+            yield from {"parquet": _parquet, "arrow": _arrow, "jsonl": _jsonl}.get(part.format, _texts)(part, config)
 
 
-def _parquet(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+def _gathered(records: Iterable[dict[str, Any] | Record]) -> Iterator[pa.Table | Record]:
+    """Makes tables of the records that have no media."""
+    block: list[dict[str, Any]] = []
+    size = 0
+    for record in records:
+        if isinstance(record, Record) and not record.media:
+            record = record._asdict()
+        if isinstance(record, dict):
+            block.append(record)
+            size += len(record.get("text", b"")) + 256
+        if block and (size >= BLOCK or isinstance(record, Record)):
+            yield pa.Table.from_pylist(block, RECORDS)
+            block, size = [], 0
+        if isinstance(record, Record):
+            yield record
+    yield pa.Table.from_pylist(block, RECORDS)
+
+
+def _parquet(part: Part, config: DataConfig) -> Iterator[pa.Table | Record]:
     file = pq.ParquetFile(part.filesystem.open_input_file(part.files[0].path), buffer_size=BLOCK, pre_buffer=False)
-    columns = list({config.text_column, config.id_column, config.source_column} & set(file.schema_arrow.names))
+    media = table_media(part.files[0], file.schema_arrow, config)
+    wanted = {config.text_column, config.id_column, config.source_column, *media, *OTHER_TEXT_COLUMNS * bool(media)}
+    columns = list(wanted & set(file.schema_arrow.names))
     for index in range(part.start, part.stop or 0):
         group = file.metadata.row_group(index)
         rows = min(BLOCK * group.num_rows // max(group.total_byte_size, 1) + 1, 4096)
         for batch in file.iter_batches(rows, [index], columns, use_threads=False):
-            yield _from_columns(batch, part.files[0], config)
+            yield from _from_batch(batch, media, part, config)
 
 
-def _arrow(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+def _arrow(part: Part, config: DataConfig) -> Iterator[pa.Table | Record]:
     with part.filesystem.open_input_file(part.files[0].path) as stream:
         if stream.read_at(6, 0) == b"ARROW1":
             file = pa.ipc.open_file(stream)
@@ -47,8 +77,13 @@ def _arrow(part: Part, config: DataConfig) -> Iterator[pa.Table]:
             stream.seek(0)
             batches = pa.ipc.open_stream(stream)
         for batch in batches:
-            require_text_column(part.files[0], batch.schema.names, config)
-            yield _from_columns(batch, part.files[0], config)
+            yield from _from_batch(batch, table_media(part.files[0], batch.schema, config), part, config)
+
+
+def _from_batch(batch: pa.RecordBatch, media: list[str], part: Part, config: DataConfig) -> Iterable[pa.Table | Record]:
+    if not media:
+        return [_from_columns(batch, part.files[0], config)]
+    return _gathered(row_record(row, media, part.filesystem, part.files[0], config) for row in batch.to_pylist())
 
 
 def _from_columns(table: pa.Table | pa.RecordBatch, file: File, config: DataConfig) -> pa.Table:
@@ -87,10 +122,12 @@ def _not_text(error: UnicodeError) -> str:
     return f"{error} (if it is text, set encoding=, for example to cp1252)"
 
 
-def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table | Record]:
     """Arrow parses each block of lines. A block that it cannot take whole is parsed again line by line."""
     file = part.files[0]
-    schema = pa.schema(dict.fromkeys([config.text_column, config.id_column, config.source_column], pa.large_string()))
+    media = media_columns(file, config)
+    strings = dict.fromkeys([config.text_column, config.id_column, config.source_column], pa.large_string())
+    schema = pa.schema(dict.fromkeys(media, pa.null()) | strings)  # so a block that names any media is not taken
     options = pa.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore")
     is_first = not part.start
     for block in _blocks(part, config):
@@ -103,14 +140,12 @@ def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table]:
             del block
             yield _from_columns(table, file, config)
         else:
-            records = [_json_record(line, file, config) for line in block.splitlines()]
-            if is_first and not any("text" in record for record in records):  # say so now, not terabytes later
-                for line, record in enumerate(records, 1):
-                    require(
-                        record["problem"] == BLANK,
-                        f"No text is found in {file.path}:{line}: {record['problem']}. Or set format=text.",
-                    )
-            yield pa.Table.from_pylist(records, RECORDS)
+            records = [_json_record(line, media, part, config) for line in block.splitlines()]
+            problems = [record.get("problem") if isinstance(record, dict) else None for record in records]
+            if is_first and all(problems):  # say so now, not terabytes later
+                for line, problem in enumerate(problems, 1):
+                    require(problem == BLANK, f"No text is found in {file.path}:{line}: {problem}. Or set format=text.")
+            yield from _gathered(records)
         is_first = False
 
 
@@ -134,13 +169,16 @@ def _blocks(part: Part, config: DataConfig) -> Iterator[bytes]:
             yield block.pop()  # keeps no reference to what may be one huge line
 
 
-def _json_record(line: bytes, file: File, config: DataConfig) -> dict[str, Any]:
+def _json_record(line: bytes, media: list[str], part: Part, config: DataConfig) -> dict[str, Any] | Record:
+    file = part.files[0]
     try:
         if not (decoded := line.decode("utf-8-sig").strip()):
             return {"problem": BLANK}
         record = json.loads(decoded, strict=False)
         if not isinstance(record, dict):
             return {"source": file.source, "problem": "not a JSON object (JSONL has one object on each line)"}
+        if has_media(record, media, config):
+            return row_record(record, media, part.filesystem, file, config)
         name, source, text = (record.get(key) for key in (config.id_column, config.source_column, config.text_column))
         source = file.source if source is None else source
         labels = {"id": None if name is None else str(name).encode(), "source": str(source).encode()}
@@ -154,18 +192,14 @@ def _json_record(line: bytes, file: File, config: DataConfig) -> dict[str, Any]:
         return {"source": file.source, "problem": f"not JSON: {reason} (JSONL has one object on each line)"}
 
 
-def _texts(part: Part, config: DataConfig) -> Iterator[pa.Table]:
+def _texts(part: Part, config: DataConfig) -> Iterator[pa.Table | Record]:
     records: Iterable[dict[str, Any]] = (_text_file(part, file, config) for file in part.files)
     if part.format == "repositories":
         records = (record for files in repositories(part.files) for record in _repository(part, files, config))
-    block, size = [], 0
-    for record in records:
-        block.append(record)
-        size += len(record.get("text", b"")) + 256
-        if size >= BLOCK:
-            yield pa.Table.from_pylist(block, RECORDS)
-            block, size = [], 0
-    yield pa.Table.from_pylist(block, RECORDS)
+    if config.media.rendered:
+        files = (file for file in records if "text" in file)
+        return (document for file in files for document in render(file["id"], file["source"], file["text"]))
+    return _gathered(records)
 
 
 def _text_file(part: Part, file: File, config: DataConfig) -> dict[str, Any]:

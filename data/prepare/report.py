@@ -1,6 +1,7 @@
 """Accounts for every document: dropped.parquet, cuts.parquet, and the totals and examples of report.json."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,8 @@ CUTS = pa.schema({**WHO, "start": pa.int64(), "bytes": pa.int64(), "tokens": pa.
 
 
 def account(catalog: Catalog, vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
-    """Tokens here are those of text, without end-of-text. What came in is what was kept, dropped or cut."""
-    kept, tokens = catalog.reason == KEPT, catalog.size - 1
+    """Tokens here are positions, without end-of-text. What came in is what was kept, dropped or cut."""
+    kept, tokens = catalog.reason == KEPT, catalog.size - 1 + catalog.visual
     _write_dropped(catalog, folder / "dropped.parquet")
     cuts = _write_cuts(catalog, folder / "cuts.parquet")
     tokens_cut = sum(row["tokens"] for row in cuts.values())
@@ -53,7 +54,7 @@ def account(catalog: Catalog, vocabulary: Vocabulary, folder: Path) -> dict[str,
         "tokens_kept": int(tokens[kept].sum()),
         "tokens_dropped": int(tokens[~kept].sum()),
         "tokens_cut": tokens_cut,
-        "tokens_held_out": int((catalog.held - 1).clip(0).sum()),
+        "tokens_held_out": int((catalog.held - 1 + catalog.visual)[catalog.held > 0].sum()),
         "bytes_in": int(catalog.bytes.sum()),
         "bytes_kept": int((catalog.bytes - catalog.cut)[kept].sum()),
         "bytes_dropped": sum(row["bytes"] for row in dropped.values()),
@@ -61,7 +62,20 @@ def account(catalog: Catalog, vocabulary: Vocabulary, folder: Path) -> dict[str,
         "sources": sources,
         "dropped": dropped,
         "cuts": cuts,
+        **({"media": _media(catalog)} if catalog.visual.any() else {}),
     }
+
+
+def _media(catalog: Catalog) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for shard, span in catalog.spans():
+        shelf = catalog.shards[shard].shelf
+        items = shelf.items().select(["document", "size", "frames", "is_h264"])
+        items = items.filter(catalog.reason[span][items["document"].to_numpy()] == KEPT)
+        clips = int(np.count_nonzero(items["is_h264"].to_numpy() | (items["frames"].to_numpy() > 1)))
+        tokens = int(items["size"].to_numpy().sum())
+        totals.update(files_in=len(shelf.files()), images_kept=len(items) - clips, clips_kept=clips, tokens_kept=tokens)
+    return dict(totals)
 
 
 def summary(folder: Path) -> str:
@@ -71,6 +85,8 @@ def summary(folder: Path) -> str:
         f"Kept {report['documents_kept']:,} of {report['documents_in']:,} documents and {report['tokens_kept']:,} of "
         f"{report['tokens_in']:,} tokens ({report['tokens_held_out']:,} held out). See {folder / 'report.html'}"
     ]
+    if media := report.get("media"):
+        lines.append(f"  with {media['images_kept']:,} images and {media['clips_kept']:,} clips")
     for verb, reasons, unit in (("dropped", report["dropped"], "documents"), ("cut out", report["cuts"], "cuts")):
         lines += [
             f"  {verb} as {why}: {row[unit]:,}, such as {row['examples'][0]['id']}" for why, row in reasons.items()
@@ -103,7 +119,7 @@ def _write_dropped(catalog: Catalog, path: Path) -> None:
                     *_who(catalog, shard, local),
                     pa.array(REASONS).take(catalog.reason[documents]),
                     catalog.bytes[documents] - catalog.cut[documents],
-                    catalog.size[documents] - 1,
+                    catalog.size[documents] - 1 + catalog.visual[documents],
                     catalog.shards[shard].documents()["detail"].take(local),
                     original_ids.take(pa.array(originals.searchsorted(original), mask=original < 0)),
                 ]
@@ -127,13 +143,12 @@ def _write_cuts(catalog: Catalog, path: Path) -> dict[str, dict[str, Any]]:
 
 
 def _example(catalog: Catalog, vocabulary: Vocabulary, document: int) -> dict[str, str]:
-    """The middle of a dropped document, or what is wrong with a bad record."""
+    """The middle of a dropped document, or what is wrong with a bad record or its media."""
     shard = int(owners(catalog.edges, np.array(document)))
     local = document - catalog.edges[shard]
     who = catalog.names(shard, np.array([local])).to_pylist()[0]
-    if catalog.reason[document] == CODE[BAD_RECORD]:
-        place = f"{who['file']}:{who['line']}" if who["line"] else who["file"]
-        return {"id": place, "text": catalog.shards[shard].documents()["detail"][local].as_py()}
+    if detail := catalog.shards[shard].documents()["detail"][local].as_py():
+        return {"id": f"{who['file']}:{who['line']}" if who["line"] else who["file"], "text": detail}
     start, stop = bounds(catalog.size[catalog.edges[shard] : document + 1])[-2:]
     stop = min(stop, (start + stop) // 2 + EXCERPT)
     text = vocabulary.decode(catalog.shards[shard].tokens(max(start, stop - EXCERPT), stop))

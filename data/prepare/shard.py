@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -19,6 +20,9 @@ from k3train.data.arrays import bounds, flatten, groups
 from k3train.data.config import DataConfig
 from k3train.data.prepare.filters import Cut, filter_batch
 from k3train.data.prepare.imported import TOKEN_FORMATS, read_tokens
+from k3train.data.prepare.media.attachments import LONGEST_CAPTION, Record
+from k3train.data.prepare.media.documents import Illustrated, illustrate, tokenise
+from k3train.data.prepare.media.shelf import Shelf, ShelfWriter
 from k3train.data.prepare.parts import Part
 from k3train.data.prepare.readers import BLANK, read
 from k3train.data.prepare.shingles import BINS, WINDOW, signatures
@@ -53,7 +57,7 @@ EXCERPT = 200
 
 class Shard:
     def __init__(self, folder: Path, dtype: np.dtype) -> None:
-        self.folder, self.dtype = folder, dtype
+        self.folder, self.dtype, self.shelf = folder, dtype, Shelf(folder)
 
     def documents(self) -> pa.Table:
         return read_table(self.folder / "documents.arrow")
@@ -82,6 +86,9 @@ class Shard:
     def signatures(self) -> np.ndarray:
         return np.fromfile(self.folder / "signatures", np.uint8).reshape(-1, BINS)
 
+    def signature(self, document: int) -> np.ndarray:
+        return np.fromfile(self.folder / "signatures", np.uint8, BINS, offset=document * BINS)
+
 
 def write_shard(part: Part, folder: Path, tokenizer: Tokenizer, config: DataConfig) -> None:
     partial = Path(tempfile.mkdtemp(prefix="partial-", dir=folder.parent))
@@ -92,7 +99,11 @@ def write_shard(part: Part, folder: Path, tokenizer: Tokenizer, config: DataConf
                 writer.add_tokens(tokens, counts, part.files[0].source)
         else:
             for records in read(part, config):
-                writer.add_records(records, config)
+                if isinstance(records, Record):
+                    writer.add_with_media(records, config)
+                else:
+                    writer.add_records(records, config)
+            writer.flush()
     write_table(partial / "cuts.arrow", pa.Table.from_pylist(writer.cuts, CUTS))
     (partial / "lines").write_text(str(writer.lines))
     shutil.rmtree(folder, ignore_errors=True)
@@ -107,8 +118,36 @@ class _Writer:
         self.table = files.enter_context(pa.ipc.new_file(str(folder / "documents.arrow"), DOCUMENTS))
         self.cuts: list[dict] = []
         self.lines = self.documents = 0
+        self._folder, self._files = folder, files
+        self._waiting: list[Illustrated] = []
+
+    @cached_property
+    def shelf(self) -> ShelfWriter:
+        return ShelfWriter(self._folder, self.tokenizer, self._files)
+
+    def add_with_media(self, record: Record, config: DataConfig) -> None:
+        """The media are read now, while their file is open. The text waits to be tokenised with others."""
+        self._waiting.append(illustrate(record, self.documents + len(self._waiting), self.shelf, config))
+        if len(self._waiting) * max(len(record.text), LONGEST_CAPTION) >= WINDOW:
+            self.flush()
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        tokens, counts, items = tokenise(waiting, self.tokenizer)
+        self.shelf.keep(items)
+        for number, document in enumerate(waiting):
+            self.cuts += (self._cut_record(cut._replace(document=number)) for cut in document.cuts)
+            self.cuts += ({"document": self.documents + number, **loss} for loss in document.losses)
+        ids, sources, reasons, details, sizes, digests = zip(*(document.labels for document in waiting), strict=True)
+        columns = [ids, sources, self._next_lines(len(waiting)), reasons, details, sizes]
+        self._write_rows(
+            [*columns, self._write_many(tokens, counts), digests], np.stack([x.signature for x in waiting])
+        )
 
     def add_records(self, records: pa.Table, config: DataConfig) -> None:
+        self.flush()
         records = records.append_column("line", [self._next_lines(len(records))])
         if records["problem"].null_count < len(records):
             records = records.filter(pc.not_equal(records["problem"].fill_null(""), BLANK))
@@ -158,9 +197,12 @@ class _Writer:
     def _finish(self, labels: list, sizes: np.ndarray, data: np.ndarray, edges: np.ndarray, signed: np.ndarray) -> None:
         view, points = data.data, edges.tolist()
         digests = [xxhash.xxh3_64_intdigest(view[start:stop]) for start, stop in pairwise(points)]
-        self.table.write(pa.table([*labels, sizes, np.array(digests, np.uint64)], schema=DOCUMENTS))
+        self._write_rows([*labels, sizes, np.array(digests, np.uint64)], signed)
+
+    def _write_rows(self, columns: list, signed: np.ndarray) -> None:
+        self.table.write(pa.table(columns, schema=DOCUMENTS))
         self.signatures.write(signed.data)
-        self.documents += len(sizes)
+        self.documents += len(signed)
 
     def _cut_record(self, cut: Cut) -> dict:
         return {

@@ -28,7 +28,9 @@ def hold_out(catalog: Catalog, most: int, work: Path, workers: Workers) -> None:
         given = kept[kept < catalog.given]
         catalog.held[given] = catalog.size[given]
     else:
-        catalog.held[kept] = choose_held_out(catalog.size[kept], catalog.source[kept], catalog.digest[kept], most)
+        sizes, visual = catalog.size[kept], catalog.visual[kept]
+        held = choose_held_out(sizes + visual, catalog.source[kept], catalog.digest[kept], most, visual > 0)
+        catalog.held[kept] = np.minimum(held, sizes)
     hashes, documents = _held_out_windows(catalog)
     seen, sharing = _find_in_training(catalog, hashes, documents, work, workers)
     copied = _exact_copies(catalog)
@@ -42,26 +44,28 @@ def hold_out(catalog: Catalog, most: int, work: Path, workers: Workers) -> None:
         catalog.held[np.isin(catalog.digest, catalog.digest[copied[0]])] = 0
 
 
-def choose_held_out(sizes: np.ndarray, sources: np.ndarray, digests: np.ndarray, most: int) -> np.ndarray:
+def choose_held_out(
+    sizes: np.ndarray, sources: np.ndarray, digests: np.ndarray, most: int, whole: np.ndarray | bool = False
+) -> np.ndarray:
     """How many positions to hold out from the end of each document: none, all, or an excerpt.
 
     Each source gives its share. Whole documents are taken in the order of their digests, passing over those that
     would crowd out the others. A source with too few short documents, such as a single book, gives the ends of its
-    long ones instead.
+    long ones instead. Documents marked `whole` have media, and give no ends.
     """
     share = min(LARGEST_SHARE, most / sizes.sum())
-    held = np.zeros_like(sizes)
+    held, whole = np.zeros_like(sizes), np.broadcast_to(whole, len(sizes))
     for _, members in by_value(sources):
         members = members[np.argsort(digests[members])]
         budget = int(share * sizes[members].sum())
-        is_short = sizes[members] <= budget // FEWEST_DOCUMENTS
+        is_short = sizes[members] <= np.where(whole[members], budget, budget // FEWEST_DOCUMENTS)
         short, long = members[is_short], members[~is_short][:FEWEST_DOCUMENTS]
         mostly_short = 4 * sizes[short].sum() >= sizes[members].sum()
         taken = short[np.cumsum(sizes[short]) <= (budget if mostly_short else share * sizes[short].sum())]
         held[taken] = sizes[taken]
         if not mostly_short:
             excerpts = np.minimum((budget - sizes[taken].sum()) // len(long), sizes[long] // 2)
-            held[long] = np.where(excerpts > 1, excerpts, 0)
+            held[long] = np.where((excerpts > 1) & ~whole[long], excerpts, 0)
     return held
 
 
@@ -75,9 +79,9 @@ def _exact_copies(catalog: Catalog) -> np.ndarray:
 
 def _held_out_windows(catalog: Catalog) -> np.ndarray:
     """[2, windows]: the hash and the document of each, shortest documents first."""
-    found = [np.zeros((2, 0), np.int64)]
+    found, held = [np.zeros((2, 0), np.int64)], (catalog.held > 0) & ~catalog.captions()  # captions share wording
     for shard, span in catalog.spans():
-        chosen, stops = np.flatnonzero(catalog.held[span]), bounds(catalog.size[span])[1:]
+        chosen, stops = np.flatnonzero(held[span]), bounds(catalog.size[span])[1:]
         sizes = catalog.held[span][chosen]
         for group in groups(sizes, CHUNK):
             edges, ends = bounds(sizes[group]), stops[chosen[group]]
