@@ -55,6 +55,8 @@ class Job(NamedTuple):
 
 
 def plan(config: DataConfig, built_in_bytes: int = 0, revision: int = REVISION) -> Job:
+    if config.path is not None:
+        config = replace(config, media=replace(config.media, rendered=False))
     built_in_bytes //= BYTES_PER_CHARACTER if config.media.rendered else 1
     input = built_in_bytes if config.path is None else find_input(config.path, config.format)
     held_out = find_input(config.held_out_path, config.format) if config.held_out_path else None
