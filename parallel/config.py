@@ -54,10 +54,11 @@ class ParallelConfig:
     def shards(self, ranks: int) -> int:
         return self.shard or ranks // self.pp
 
-    def check(self, ranks: int, layers: int, experts: int) -> None:
+    def check(self, ranks: int, layers: int, experts: int, suggest: bool = True) -> None:
         """Refuse a layout that these ranks and this model do not allow, and name the nearest that they do."""
         if not (problem := self._problem(ranks, layers, experts)):
             return
+        require(suggest, f"{problem}.")
         divisors = [size for size in range(1, ranks + 1) if ranks % size == 0] if self.engine == "native" else [1]
         candidates = (self._nearest_with(pp, ep, ranks, layers) for pp, ep in product(divisors, divisors))
         working = [layout for layout in candidates if not layout._problem(ranks, layers, experts)]

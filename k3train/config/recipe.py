@@ -29,13 +29,15 @@ class RunConfig:
     """Save and exit after the step in which this launch passes this much time."""
     skip: list[list[int]] = field(default_factory=list)
     """Ranges of steps, such as `[[1200,1250]]`, whose batches are scored but not trained on."""
-    micro_batch: Any = MICRO_BATCH
+    micro_batch: Any = AUTO
     """Tokens that a rank takes in one pass, or its share of a row if that is more. The result is the same. One number,
     or a list with one for each curriculum stage; `auto` is the fastest that fits, up to 32,768."""
     activations: Any = AUTO
     """`keep`, `fp8`, `recompute`, `segment` or `segment:TOKENS`, each with or without `+offload`; see
     [long context](long-context.md). One policy, or a list with one for each curriculum stage; `auto` is the fastest
     that fits and leaves the gradients unchanged."""
+    patches: int = 16_384
+    """Patches that the vision tower takes in one pass, or one image's if that is more. The result is the same."""
     device: str = "auto"
     """`cuda`, `cpu`, or `auto` for a GPU if there is one."""
     kernels: bool = True
@@ -57,7 +59,7 @@ class RunConfig:
         )
         self.micro_batch = sizes[0] if len(sizes) == 1 else sizes
         require_choice("run.device", self.device, "auto", "cpu", "cuda")
-        require_at_least(1, "run", self, *["stop_step"] * (self.stop_step is not None))
+        require_at_least(1, "run", self, "patches", *["stop_step"] * (self.stop_step is not None))
         require_at_least(0, "run", self, "seed")
         require(self.minutes is None or self.minutes > 0, f"run.minutes={self.minutes} must be above 0.")
         require(

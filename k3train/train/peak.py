@@ -4,7 +4,9 @@ import time
 
 import torch
 
-DENSE_BF16_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+from k3train.plan.machines import GPUS
+
+DENSE_BF16_TFLOPS = {gpu.name: gpu.flops / 1e12 for gpu in GPUS}
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> tuple[float, str]:

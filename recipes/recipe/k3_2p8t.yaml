@@ -6,6 +6,6 @@ defaults:
   - _self_
 
 optim: {lr: 2e-4}
-run: {micro_batch: 8192, activations: recompute}
-parallel: {pp: 8, ep: 64, shard: 0, cp: [1, 4, 16, 64]}  # for a multiple of 512 GPUs; it has never run
+# For 4,096 H100s, by launch/plan.py's estimates. It has never run.
+parallel: {pp: 32, ep: 128, shard: 0, cp: [2, 16, 64, 128]}
 checkpoint: {every: 250}

@@ -1,0 +1,28 @@
+"""The settings of launch/plan.py, beside those of the recipe."""
+
+from dataclasses import dataclass
+
+from k3train.errors import require
+
+MOST_GPUS = 1 << 20
+
+
+@dataclass
+class PlanConfig:
+    gpus: int = 1
+    """How many there are, in nodes of eight."""
+    gpu: str = "h100"
+    """Their kind."""
+    gpu_gib: float | None = None
+    """Each one's memory, if it is not the usual for the kind."""
+    host_gib: float = 256
+    """The host's memory for each GPU."""
+    layouts: int = 3
+    """How many of the best layouts to list."""
+
+    def __post_init__(self) -> None:
+        require(1 <= self.gpus <= MOST_GPUS, f"gpus={self.gpus} is out of range: use 1 to {MOST_GPUS}.")
+        require(0 <= self.layouts <= 20, f"layouts={self.layouts} is out of range: use 0 to 20.")
+        for name in ("gpu_gib", "host_gib"):
+            size = getattr(self, name)
+            require(size is None or 0 < size < float("inf"), f"{name}={size} is not a size: use a number above 0.")

@@ -1,0 +1,88 @@
+"""Plans each curriculum stage. Where the micro-batch or the policy is `auto`, it takes the fastest that fits."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from k3train.config.recipe import AUTO, MICRO_BATCH, Recipe, of_stage
+from k3train.plan.layout import Layout
+from k3train.plan.machines import Machine
+from k3train.plan.memory import Memory, least, peak
+from k3train.plan.passes import Pass, passes_of
+from k3train.plan.speed import Speed, speed
+
+ROOM = 0.9  # of a device's memory. The rest is for the allocator's gaps, the CUDA context and NCCL.
+
+
+class Option(NamedTuple):
+    """One way to run a stage."""
+
+    speed: Speed
+    micro_batch: int
+    passes: int
+    work: Pass
+
+
+class Plan(NamedTuple):
+    option: Option
+    memory: Memory  # of the fullest rank
+    host: float  # bytes that a rank offloads, at the most
+    load: float  # the share of the device's memory or of the host's, whichever is more
+
+    @property
+    def fits(self) -> bool:
+        return self.load <= ROOM
+
+
+class Planner(NamedTuple):
+    recipe: Recipe
+    layout: Layout
+    machine: Machine
+
+    @classmethod
+    def of(cls, recipe: Recipe, ranks: int, machine: Machine) -> "Planner":
+        return cls(recipe, Layout.of(recipe, ranks), machine)
+
+    def plans(self) -> list[Plan]:
+        """For each stage, the fastest that fits; or else the leanest."""
+        found = []
+        for index in range(len(self.recipe.curriculum.stages)):
+            options = list(self.options(index, self.recipe.cp(index)))
+            found.append(self.fastest(options) or self.sized(options[-1]))
+        return found
+
+    def options(self, index: int, cp: int, policies: Iterable[str] = ()) -> Iterator[Option]:
+        """From the largest micro-batch to the smallest, and for each from the fastest policy to the leanest."""
+        size, policy = (of_stage(x, index) for x in (self.recipe.run.micro_batch, self.recipe.run.activations))
+        last = None
+        for tokens in [MICRO_BATCH >> halvings for halvings in range(16)] if size == AUTO else [size]:
+            count, work = passes_of(self.recipe, index, self.layout, tokens, cp)
+            if work != last:
+                for name in [policy] if policy != AUTO else policies or _policies(work.tokens, self.machine):
+                    each = work._replace(activations=name)
+                    yield Option(speed(*self, count, each), tokens, count, each)
+            last = work
+
+    def fastest(self, options: Iterable[Option]) -> Plan | None:
+        """That fits. Most that do not are told by a bound or by one rank, which saves measuring them."""
+        depth = self.layout.parallel.pp
+        ranks = sorted(range(depth), key=lambda rank: 0 < rank < depth - 1)
+        for option in sorted(options, key=lambda option: option.speed.seconds):
+            bounds = (least(*self, rank, option.passes, option.work).total for rank in ranks)
+            may_fit = all(bound <= ROOM * self.machine.memory for bound in bounds)
+            if may_fit and all(self.sized(option, [rank]).fits for rank in ranks):
+                return self.sized(option)
+        return None
+
+    def sized(self, option: Option, ranks: Iterable[int] = ()) -> Plan:
+        peaks = [peak(*self, rank, option.passes, option.work) for rank in ranks or range(self.layout.parallel.pp)]
+        memory, host = max((memory for memory, _ in peaks), key=sum), max(host for _, host in peaks)
+        load = max(memory.total / self.machine.memory, host and host / self.machine.host_memory)
+        return Plan(option, memory, host, load)
+
+
+def _policies(tokens: int, machine: Machine) -> list[str]:
+    """Those that leave the gradients unchanged. More than 16 segments would save next to nothing more."""
+    sizes = [size for size in (32_768, 16_384, 8192, 4096, 2048) if size < tokens]
+    segments = [f"segment:{size}" for size in sizes if size == sizes[0] or tokens <= 16 * size]
+    recomputing = ["recompute", *segments]
+    return ["keep", *recomputing, *(f"{name}+offload" for name in recomputing if machine.host_memory)]
