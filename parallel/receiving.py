@@ -33,7 +33,7 @@ class ReceivingStage(PipelineStage):
         _renew(self.grad_recv_info.get(number, ()), self.device)
         return super().get_bwd_recv_ops(number)
 
-    def backward_one_chunk(self, number: int, *args: Any, **kwargs: Any) -> None:
+    def backward_one_chunk(self, number: int, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
         """A schedule calls this when it only scores, too."""
         super().backward_one_chunk(number, *args, **kwargs)
         self.fwd_cache.pop(number, None)

@@ -12,7 +12,7 @@ from k3train.errors import require, require_at_least, require_choice
 from k3train.parallel.config import ParallelConfig
 
 AUTO = "auto"
-MICRO_BATCH = 32_768  # tokens; larger passes gain next to nothing
+MICRO_BATCH = 32_768
 
 
 @dataclass
@@ -31,7 +31,7 @@ class RunConfig:
     """Ranges of steps, such as `[[1200,1250]]`, whose batches are scored but not trained on."""
     micro_batch: Any = AUTO
     """Tokens that a rank takes in one pass, or its share of a row if that is more. The result is the same. One number,
-    or a list with one for each curriculum stage; `auto` is the fastest that fits, up to 32,768."""
+    or a list with one for each curriculum stage; `auto` is the fastest that fits."""
     activations: Any = AUTO
     """`keep`, `fp8`, `recompute`, `segment` or `segment:TOKENS`, each with or without `+offload`; see
     [long context](long-context.md). One policy, or a list with one for each curriculum stage; `auto` is the fastest

@@ -10,6 +10,7 @@ from k3train.plan.memory import Memory, least, peak
 from k3train.plan.passes import Pass, passes_of
 from k3train.plan.speed import Speed, speed
 
+MOST_TOKENS = 65_536  # in a micro-batch on the kernels; more would gain next to nothing
 ROOM = 0.9  # of a device's memory. The rest is for the allocator's gaps, the CUDA context and NCCL.
 
 
@@ -53,8 +54,8 @@ class Planner(NamedTuple):
     def options(self, index: int, cp: int, policies: Iterable[str] = ()) -> Iterator[Option]:
         """From the largest micro-batch to the smallest, and for each from the fastest policy to the leanest."""
         size, policy = (of_stage(x, index) for x in (self.recipe.run.micro_batch, self.recipe.run.activations))
-        last = None
-        for tokens in [MICRO_BATCH >> halvings for halvings in range(16)] if size == AUTO else [size]:
+        most, last = MOST_TOKENS if self.machine.kernels else MICRO_BATCH, None
+        for tokens in [most >> halvings for halvings in range(most.bit_length())] if size == AUTO else [size]:
             count, work = passes_of(self.recipe, index, self.layout, tokens, cp)
             if work != last:
                 for name in [policy] if policy != AUTO else policies or _policies(work.tokens, self.machine):

@@ -48,7 +48,7 @@ class Layout(NamedTuple):
         hops = [0, *(cut.tensors - pipeline.has(after) for after, cut in enumerate(pipeline.cuts, 1)), 0]
         finals = [0, *(cut.final for cut in cuts)]
         chunks = [
-            Chunk([piece for index in span for piece in layers[index]], *hops[s : s + 2], finals[s + 1] - finals[s])
+            Chunk([piece for i in span for piece in layers[i]], hops[s], hops[s + 1], finals[s + 1] - finals[s])
             for s, span in enumerate(spans)
         ]
         towers = [Piece.at("tower", 0, recipe.model)] * bool(recipe.model.vision.layers)

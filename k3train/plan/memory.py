@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from k3train.config.activations import Policy
 from k3train.config.recipe import Recipe
+from k3train.ops.branches import LANES
 from k3train.ops.precision import wide_dtype
 from k3train.optim.muon import CHUNK
 from k3train.plan.layout import Layout
@@ -13,7 +14,7 @@ from k3train.plan.passes import Pass
 from k3train.plan.pieces import Piece
 from k3train.plan.trace import Footprint, footprint, tower_footprint
 
-WORKSPACES = 2**27  # cuBLAS keeps 32 MiB for each thread and stream that calls it
+WORKSPACE = 2**25  # cuBLAS keeps one for each thread and stream that calls it
 
 
 class Memory(NamedTuple):
@@ -44,8 +45,8 @@ def resident(recipe: Recipe, layout: Layout, machine: Machine, rank: int) -> Mem
     copies = sum(share.stored for share in shares if share.kind != "vectors" and not share.gathered) * (narrow < wide)
     moments = 2 * stored - sum(share.muon for share in shares) * (recipe.optim.kind == "muon")
     units = {piece: sum(share.gathered for share in layout.shares(piece)) for piece in pieces}
-    # A layer in backward has its gradient in both precisions.
-    gathered = (narrow + wide) * max(units.values())
+    # In backward, a layer's sharded experts have their gradient in both precisions.
+    gathered = (narrow + wide) * max((s.used for s in shares if s.kind == "experts" and s.gathered), default=0)
     if parallel.pp > 1:
         gathered += sum(narrow * share.gathered + wide * share.used for share in shares if share.gathered)
     else:  # the ends stay whole; the next layer arrives and the last one's gradient leaves
@@ -70,7 +71,7 @@ def peak(recipe: Recipe, layout: Layout, machine: Machine, rank: int, count: int
     memory, chunks = least(recipe, layout, machine, rank, count, work), layout.chunks[rank]
     tensor = work.tokens * recipe.model.hidden * machine.dtype.itemsize
     offload = Policy.parse(work.activations).offload and machine.host_memory > 0
-    prints = {piece: footprint(piece, work, layout.parallel.ep > 1, machine) for piece in set(layout.pieces(rank))}
+    prints = {piece: footprint(piece, work, machine) for piece in set(layout.pieces(rank))}
     kept = sum(prints[piece].kept for piece in layout.pieces(rank) if piece.kind != "head") / len(chunks)
     stays = tensor * sum(chunk.closed for chunk in chunks) / len(chunks) if offload else kept
     in_flight = _in_flight(layout, rank, count)
@@ -80,7 +81,8 @@ def peak(recipe: Recipe, layout: Layout, machine: Machine, rank: int, count: int
         seeing = tower_footprint(tower, recipe.run.patches, machine)
         held = seeing.kept * (work.activations == "keep")
         top, activations, between = top + held, activations + held, max(between, seeing.peak)
-    working = max(top, between - memory.gathered) - activations + WORKSPACES * machine.kernels
+    working = max(top, between - memory.gathered) - activations
+    working += WORKSPACE * (2 + (2 + LANES) * work.alone) * machine.kernels
     return memory._replace(activations=activations, working=working), in_flight * max(kept - stays, 0)
 
 

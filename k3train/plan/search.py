@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from k3train.config.recipe import AUTO, MICRO_BATCH, Recipe
+from k3train.config.recipe import AUTO, Recipe
 from k3train.parallel.config import ParallelConfig
-from k3train.plan.choose import ROOM, Option, Plan, Planner
+from k3train.plan.choose import MOST_TOKENS, ROOM, Option, Plan, Planner
 from k3train.plan.layout import Layout
 from k3train.plan.machines import NODE, Machine
 from k3train.plan.memory import resident
@@ -72,7 +72,7 @@ def _options(planner: Planner, index: int, *policies: str) -> list[Option]:
     length = planner.recipe.curriculum.stages[index].length
     rows, width = planner.recipe.curriculum.stages[index].rows, planner.layout.ranks // planner.layout.parallel.pp
     sizes = [cp for cp in _divisors(width) if cp == 1 or length // cp >= FEWEST_TOKENS or rows * cp <= width]
-    sizes = [cp for cp in sizes if length // cp <= MICRO_BATCH] or sizes[-1:]
+    sizes = [cp for cp in sizes if length // cp <= MOST_TOKENS] or sizes[-1:]
     return [option for cp in sizes for option in planner.options(index, cp, policies)]
 
 

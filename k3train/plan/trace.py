@@ -1,34 +1,23 @@
-"""Measures a piece of the real model under the real policy, by running the kernel path on meta tensors."""
+"""What a piece of the model keeps and works in. It is measured, so it follows the kernels and the policies."""
 
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
-from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 
-from k3train.activations import activation_policy
 from k3train.config.activations import Policy
 from k3train.data.media.pixels import MERGE, PATCH
 from k3train.model.attnres import Residuals
-from k3train.model.moe import RoutedExperts
-from k3train.model.packing import Packing
 from k3train.model.stack import K3
 from k3train.model.vision import Vision
-from k3train.model.weights import install
 from k3train.ops.dispatch import Path, forced
-from k3train.ops.experts import Rounding
-from k3train.ops.grads import attach_sum
-from k3train.parallel.context import Context
-from k3train.parallel.group import Group
-from k3train.plan.live import LiveBytes
 from k3train.plan.machines import Machine
+from k3train.plan.meta import META, measuring, meta_batch, on_meta
 from k3train.plan.passes import Pass
 from k3train.plan.pieces import Piece
 from k3train.plan.stages import cut_before
 
-META = torch.device("meta")
 SEATS = 64  # stands for the experts of any rank that has only some: their number decides nothing but padding
 MOST_SEGMENTS = 32  # that are traced. Memory for more is scaled up, so that no row takes long to plan.
 
@@ -40,18 +29,20 @@ class Footprint(NamedTuple):
     peak: float  # in either
 
 
-def footprint(piece: Piece, work: Pass, split: bool, machine: Machine) -> Footprint:
-    """With nothing offloaded. `split` says that the routed experts are divided between ranks."""
-    size = machine.dtype.itemsize
+def footprint(piece: Piece, work: Pass, machine: Machine) -> Footprint:
+    """With nothing offloaded."""
+    size, policy = machine.dtype.itemsize, Policy.parse(work.activations)
     if piece.kind == "embedding":  # autograd makes the whole table's gradient, and then a wide copy
         hidden = work.tokens * piece.config.hidden * size
         return Footprint(hidden, 2 * hidden + piece.declared[0].shape.numel() * (size + 4))
     if not machine.kernels:
         return _on_references(piece, work, max(size, 4))
-    on_device = work.activations.removesuffix("offload").removesuffix("+") or "keep"
-    tokens = min(work.tokens, MOST_SEGMENTS * (Policy.parse(on_device).segment or work.tokens))
-    traced = _traced(piece, work._replace(tokens=tokens, activations=on_device), split, machine.path)
-    return Footprint(*(size * work.tokens / tokens for size in traced))
+    traced = work._replace(
+        tokens=min(work.tokens, MOST_SEGMENTS * (policy.segment or work.tokens)),
+        activations=work.activations.removesuffix("offload").removesuffix("+") or "keep",
+        alone=work.alone and policy.replayable,
+    )
+    return Footprint(*(size * work.tokens / traced.tokens for size in _traced(piece, traced, machine.path)))
 
 
 def tower_footprint(piece: Piece, patches: int, machine: Machine) -> Footprint:
@@ -63,61 +54,49 @@ def tower_footprint(piece: Piece, patches: int, machine: Machine) -> Footprint:
 
 
 @cache
-def _traced(piece: Piece, work: Pass, split: bool, path: Path) -> Footprint:
-    from k3train.ops.rehearsal import rehearsing
-
-    config = replace(piece.config, experts=min(SEATS, piece.config.experts)) if split else piece.config
+def _traced(piece: Piece, work: Pass, path: Path) -> Footprint:
+    config = replace(piece.config, experts=min(SEATS, piece.config.experts)) if work.split else piece.config
     part, is_head = K3(config, range(piece.index, piece.index + 1)), piece.kind == "head"
-    on_meta(part, work.quantised)
+    on_meta(part, work)
     if is_head:
         part.layers.clear()
-    ids = torch.empty(work.tokens * work.cp, dtype=torch.int32, device=META)
-    context = Context(Group(size=work.cp))
-    packing, ids = Packing.of(ids, ids.bool(), work.row, False, context), context.shard(ids)
-    # Its inputs are no leaves, so they are freed unless it saves them. A recomputed layer hands on no update.
+    ids, packing = meta_batch(work)
+    # Its inputs are no leaves, so they are freed unless something saves them. A recomputed layer hands on no update.
     seed = torch.empty((), dtype=torch.bfloat16, device=META, requires_grad=True).expand(work.tokens, config.hidden)
-    sources = cut_before(piece.index + is_head, config).tensors
-    policy = Policy.parse(work.activations)
+    sources, policy = cut_before(piece.index + is_head, config).tensors, Policy.parse(work.activations)
     updated = piece.index > 0 and not is_head and not policy.recompute
-    silent = patch.object(dist, "all_to_all_single", lambda *_: None)
-    with forced(path), rehearsing(), silent, activation_policy([part], work.activations), LiveBytes() as live:
+
+    def once() -> tuple[int, int]:
         stack = Residuals(tuple(seed.clone() for _ in range(sources)), seed.clone() if updated else None)
         before, _saved_by_the_layer_before = live.now, () if policy.fp8 else stack.sources
         if is_head:
             loss = part(ids, ids, packing, sources=stack.sources)
-            kept = live.now
+            after = live.now
         else:
             stack = part.layers[str(piece.index)](stack, packing)
-            kept = live.now
+            after = live.now
             loss = sum((1 * x).sum() for x in stack.settled())  # the product gives each a whole gradient
         del stack
         loss.backward()
-    return Footprint(kept - before, live.peak - before)
+        return before, after
+
+    with forced(path), measuring(part, work) as live:
+        before, after = once()
+        if work.alone and policy.recompute and not is_head:  # it peaks while a later layer's side branches are pending
+            once()
+    return Footprint(after - before, live.peak - before)
 
 
 @cache
 def _traced_tower(piece: Piece, patches: int) -> Footprint:
-    from k3train.ops.rehearsal import rehearsing
-
-    on_meta(vision := Vision(piece.config.vision, piece.config.hidden))
+    vision, work = Vision(piece.config.vision, piece.config.hidden), Pass(patches, patches)
+    on_meta(vision, work)
     grids = torch.tensor([[1, MERGE, MERGE * -(-patches // MERGE**2)]])
-    with rehearsing(), LiveBytes() as live:
+    with measuring(vision, work) as live:
         visual = vision(torch.empty(int(grids.prod()), 3, PATCH, PATCH, device=META), grids)
         kept = live.now
         visual.sum().backward()
     return Footprint(kept, live.peak)
-
-
-def on_meta(model: K3 | Vision, quantised: bool = False) -> None:
-    """Give a new model bf16 weights and gradient sums, as the engine does."""
-    sums = {name: torch.empty(d.shape, device=META) for name, d in model.declared.items()}
-    weights = {name: x.clone() if model.declared[name].role.wide else x.bfloat16() for name, x in sums.items()}
-    install(model, weights, META, torch.float32)
-    for name, total in sums.items():
-        attach_sum(model.get_parameter(name), total)
-    for module in model.modules():
-        if isinstance(module, RoutedExperts):
-            module.rounding = Rounding(weights=quantised, inputs=quantised)
 
 
 def _on_references(piece: Piece, work: Pass, size: int) -> Footprint:
