@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from tests.ops.compare import relative_rms
+from k3train.train.verify import report, verify
+from tests.ops.compare import needs_gpu, relative_rms
 from tests.parallel.test_corners import assert_parts_equal, micros_for, trainer_in
 from tests.ranks import on_ranks
-from tests.support import draw_documents, tiny_trainer
+from tests.support import draw_documents, tiny, tiny_trainer
 
 
 def compare(model, parallel, policies, lengths, length):
@@ -44,3 +45,13 @@ def test_all_four_axes():
 def test_experts_that_are_gathered_for_each_segment():
     """Without a pipeline, sharded weights are freed after each use."""
     on_ranks(4, compare, ["model.layers=2"], ["ep=2", "shard=0"], ["segment:9+offload"], [(24,), (5, 19)], 24)
+
+
+@needs_gpu
+def test_the_kernels_over_nccl():
+    settings = ["curriculum.stages=[{length:1024,batch:4096,tokens:8192}]", "run.activations=segment:200+offload"]
+    recipe = tiny(
+        "model=k3_small", "run.device=cuda", "run.micro_batch=512", "parallel.pp=2", "parallel.cp=2", *settings
+    )
+    differences = on_ranks(4, verify, recipe)[0]
+    assert differences and all(difference.within_limit for difference in differences), report(differences)

@@ -1,0 +1,71 @@
+"""Continues a prompt with tokens drawn from a trained model, and prints the text as it comes."""
+
+import codecs
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from k3train.config.generate import GenerateConfig
+from k3train.data.vocabulary import Vocabulary
+from k3train.errors import UserError, require
+from k3train.evaluate.decoding import Decoder
+from k3train.evaluate.trained import Trained
+from k3train.model.packing import Packing
+from k3train.model.stack import K3
+
+
+def generate(settings: GenerateConfig) -> None:
+    text, trained = _prompt(settings), Trained(settings)
+    vocabulary = trained.vocabulary
+    require(
+        vocabulary.size <= trained.config.vocab,
+        f"The tokeniser has {vocabulary.size} kinds of token and the model {trained.config.vocab}: use its own.",
+    )
+    pieces = trained.tokenizer.encode_long(np.frombuffer(text.encode(), np.uint8)) if text else ()
+    prompt = np.concatenate([[vocabulary.end_of_text], *pieces], dtype=np.int64)  # documents start so in training
+    if trained.longest_row and len(prompt) > trained.longest_row:
+        note = f"The prompt has {len(prompt):,} tokens; the model was trained on rows of up to {trained.longest_row:,}."
+        print(note, file=sys.stderr)
+    tokens = continuation(trained.model, torch.from_numpy(prompt), vocabulary, settings)
+    print(text, end="", flush=True)
+    # A character may take several tokens, and is held back until it is whole.
+    for piece in codecs.iterdecode((vocabulary.decode(np.array([token])) for token in tokens), "utf-8", "replace"):
+        print(piece, end="", flush=True)
+    print()
+
+
+def continuation(model: K3, prompt: Tensor, vocabulary: Vocabulary, settings: GenerateConfig) -> Iterator[int]:
+    """New tokens, up to end-of-text. The head's rows past the tokeniser's last token are never drawn."""
+    device, generator, tokens = model.head.device, torch.Generator().manual_seed(settings.seed), prompt
+    decoder = Decoder(model, Packing.of_rows(1, len(prompt) + settings.tokens, device))
+    for _ in range(settings.tokens):
+        logits = decoder.logits(tokens.to(device), settings.chunk)[: vocabulary.size].cpu()
+        require(logits.isfinite().all(), "The model's logits are not finite: name an earlier checkpoint with step=.")
+        tokens = torch.multinomial(probabilities(logits, settings), 1, generator=generator)
+        if int(tokens) == vocabulary.end_of_text:
+            return
+        yield int(tokens)
+
+
+def probabilities(logits: Tensor, settings: GenerateConfig) -> Tensor:
+    """Of each token, after the temperature, then top-k, then top-p. They are not scaled to sum to 1 again."""
+    ranked, order = logits.double().sort(descending=True, stable=True)
+    ranked = ranked[: settings.top_k or None] if settings.temperature else ranked[:1]
+    chances = ((ranked - ranked[0]) / (settings.temperature or 1)).softmax(0)
+    chances *= chances.cumsum(0) - chances < settings.top_p
+    return chances.new_zeros(len(logits)).scatter_(0, order[: len(chances)], chances)
+
+
+def _prompt(settings: GenerateConfig) -> str:
+    try:
+        if settings.prompt_file is None:
+            return settings.prompt.encode().decode()
+        return Path(settings.prompt_file).expanduser().read_text("utf-8-sig")
+    except UnicodeError:
+        raise UserError(f"{settings.prompt_file or 'The prompt'} is not UTF-8 text: save it as UTF-8.") from None
+    except OSError as error:
+        raise UserError(f"prompt_file={settings.prompt_file} cannot be read ({error.strerror}): name a file.") from None
