@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from safetensors import SafetensorError
@@ -45,14 +45,14 @@ class LanguageModel(nn.Module):
         require((pixel_values is None) == (grid_thws is None), "Pass pixel_values and grid_thws together, or neither.")
         (rows, length), tokens, visual = input_ids.shape, input_ids.flatten(), None
         if pixel_values is not None and grid_thws is not None:
+            require(self.vision, "This model has no vision tower: leave pixel_values out.")
+            require(self.placeholder is not None, f"This model's {CONFIG} has no {PLACEHOLDER}: set it there.")
+            tokens = tokens.masked_fill(tokens.eq(cast(int, self.placeholder)), VISUAL)
             visual = self._see(tokens, pixel_values, torch.as_tensor(grid_thws, device="cpu").long())
-            tokens = tokens.where(tokens != self.placeholder, VISUAL)
         residuals = self.k3.residuals(tokens, Packing.of_rows(rows, length, input_ids.device), visual)
         return linear(self.k3.before_head(residuals)[0], self.k3.head).unflatten(0, (rows, length))
 
     def _see(self, tokens: Tensor, pixels: Tensor, grids: Tensor) -> Tensor | None:
-        require(self.vision, "This model has no vision tower: leave pixel_values out.")
-        require(self.placeholder is not None, f"This model's {CONFIG} has no {PLACEHOLDER}: set it there.")
         require(
             grids.shape[1:] == (3,) and (grids > 0).all() and not (grids[:, 1:] % MERGE).any(),
             "grid_thws is not [items, 3]: give each item's frames, and its even numbers of rows and columns.",
@@ -63,7 +63,7 @@ class LanguageModel(nn.Module):
             f"pixel_values is {pixels.dtype} {list(pixels.shape)}: grid_thws calls for {shape}, scaled to [-1, 1].",
         )
         require(
-            (found := int((tokens == self.placeholder).sum())) == wanted,
+            (found := int((tokens == VISUAL).sum())) == wanted,
             f"input_ids has {found} placeholders and grid_thws calls for {wanted}: "
             f"repeat token {self.placeholder} rows x columns / 4 times for each item.",
         )

@@ -8,7 +8,7 @@ import torch
 
 from k3train.config.model import ModelConfig
 from k3train.errors import require
-from k3train.model import released_vision
+from k3train.model import mxfp4, released_vision
 from k3train.model.stack import K3
 from k3train.ops.kda import GATE_FLOOR, TAPS
 
@@ -145,14 +145,15 @@ def read_config(released: dict[str, Any]) -> ModelConfig:
 
 
 def write_config(
-    config: ModelConfig, longest_row: int, end_of_text: int | None, placeholder: int | None = None, **extra: Any
+    config: ModelConfig, longest_row: int, end_of_text: int | None, placeholder: int | None = None, packed: bool = False
 ) -> dict[str, Any]:
-    """A `kimi_k3` config.json; or, with no tower, its `text_config` alone. `extra` goes into that."""
+    """A `kimi_k3` config.json; or, with no tower, its `text_config` alone. `packed` is for MXFP4 experts."""
     others = {"attnres": not config.attnres, "latent": not config.latent}
     others |= {name: math.isinf(getattr(config, name)) for name in ("gate_cap", "up_cap")}
     settings = ", ".join(f"model.{name}={getattr(config, name)}" for name, differs in others.items() if differs)
     require(not settings, f"The released format holds K3 alone, and not a model with {settings}: keep using the run.")
-    text = _text_config(config, longest_row, end_of_text) | extra
+    text = _text_config(config, longest_row, end_of_text)
+    text |= {"quantization_config": mxfp4.QUANTIZATION_CONFIG} if packed else {}
     return released_vision.write_config(config, text, placeholder) if config.vision.layers else text
 
 

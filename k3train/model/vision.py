@@ -64,11 +64,14 @@ class Tower(nn.Module):
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.gain = vector(config.hidden)
 
-    def forward(self, pixels: Tensor, patches: Patches, lean: bool) -> Tensor:
+    def embed(self, pixels: Tensor, patches: Patches) -> tuple[Tensor, Tensor]:
+        """The two terms of the first block's input: where each patch lies, and what it shows."""
         config, filler = self.config, (0, -pixels.shape[1] % 8)  # cuBLAS is slow on rows that are not aligned
         places = patches.resizing(config.table_rows, config.table_columns)(self.positions)
-        x = (places + patches.times(config.hidden)).to(pixels.dtype)
-        update = pad(pixels, filler) @ pad(self.patch, filler).T
+        return (places + patches.times(config.hidden)).to(pixels.dtype), pad(pixels, filler) @ pad(self.patch, filler).T
+
+    def forward(self, pixels: Tensor, patches: Patches, lean: bool) -> Tensor:
+        config, (x, update) = self.config, self.embed(pixels, patches)
         if config.clips == "joint" or patches.grids[:, 0].max() == 1:
             sight = Sight(patches.turns(config.head_dim), patches.within_items(), None)
         else:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from k3train.config.export import ExportConfig
 from k3train.data.curriculum import Curriculum
+from k3train.data.prepare.tokenizer import MEDIA_NAMES
 from k3train.data.prepare.tokenizer_files import ALPHABET, CONFIG_FILE, JSON_FILE
 from k3train.data.store import TokenStore
 from k3train.errors import UserError, require
@@ -38,8 +39,7 @@ def export(config: ExportConfig) -> None:
     packed, otherwise = experts == "mxfp4", ", or to none to leave the tokeniser out"
     store = None if config.store == "none" else saved_store(checkpoint, config.store, otherwise)
     tokens = store.end_of_text if store else None, checkpoint.manifest.get("placeholder")
-    extra = {"quantization_config": mxfp4.QUANTIZATION_CONFIG} if packed else {}
-    settings = write_config(stored.config, longest_row(checkpoint), *tokens, **extra)
+    settings = write_config(stored.config, longest_row(checkpoint), *tokens, packed)
     for name in ("latent", "expert_width") if packed else ():
         width = getattr(stored.config, name)
         fault = f"MXFP4 needs model.{name} to be a multiple of {mxfp4.GROUP}, and it is {width}"
@@ -128,13 +128,21 @@ def _write_tokenizer(store: TokenStore, folder: Path) -> None:
         tokenizer = Tokenizer(models.BPE({chr(byte).translate(ALPHABET): byte for byte in range(256)}, merges=[]))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.add_special_tokens(["<|endoftext|>"] if store.end_of_text == 256 else [])
         (folder / JSON_FILE).write_text(tokenizer.to_str(), encoding="utf-8")
     else:
         for file in (store.folder / "tokenizer").iterdir():
             shutil.copyfile(file, folder / file.name)
-    if (folder / JSON_FILE).exists() and not (folder / CONFIG_FILE).exists():  # transformers needs both
-        end = Tokenizer.from_file(str(folder / JSON_FILE)).id_to_token(store.end_of_text)
+    if not (folder / JSON_FILE).exists():
+        return
+    tokenizer, names = Tokenizer.from_file(str(folder / JSON_FILE)), {store.end_of_text: "<|endoftext|>"}
+    names |= {token: MEDIA_NAMES[kind] for kind, token in store.media.markers._asdict().items()} if store.media else {}
+    # The store gave those that the tokeniser lacked the ids after its last.
+    if tokenizer.add_special_tokens(
+        [name for token, name in sorted(names.items()) if not tokenizer.id_to_token(token)]
+    ):
+        (folder / JSON_FILE).write_text(tokenizer.to_str(), encoding="utf-8")
+    if not (folder / CONFIG_FILE).exists():  # transformers needs both
+        end = tokenizer.id_to_token(store.end_of_text)
         settings = {"bos_token": end, "eos_token": end, "model_input_names": ["input_ids", "attention_mask"]}
         _write_json(folder / CONFIG_FILE, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
 

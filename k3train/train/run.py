@@ -10,6 +10,7 @@ import torch
 
 from k3train.config.recipe import Recipe
 from k3train.data import Curriculum, Decoder, Loader, TokenStore, held_out_batch, held_out_rows
+from k3train.data.processes import usable_cores
 from k3train.model.counts import count, count_projector, count_tower
 from k3train.optim.schedule import learning_rate
 from k3train.parallel.mesh import Mesh
@@ -117,5 +118,4 @@ class Run:
 
 def _spare_cores(mesh: Mesh) -> int:
     """This rank's share of the machine's, less the one that it trains on."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // int(os.environ.get("LOCAL_WORLD_SIZE", mesh.world.size)) - 1, 0)
+    return max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", mesh.world.size)) - 1, 0)

@@ -80,8 +80,7 @@ class Trainer:
         self.engine.zero_grads()
         tallies = [tally for moe in self.moes.values() for tally in (moe.histogram, moe.load)]
         torch._foreach_zero_([self.loss, self.mtp_loss, *tallies, *(mla.peak_logit for mla in self.mlas.values())])
-        with activation_policy(self.parts, micros[0].activations):
-            self._pass(micros)
+        self._pass(micros)
         norm, work, world = self.engine.reduce_grads(), total_work(micros, self.mesh), self.mesh.world
         apart = self._apart(work)
         figures = torch.stack([world.sum_(self.loss), norm, *world.max_(self._extremes()), *apart.values()])
@@ -113,7 +112,8 @@ class Trainer:
             part.train(training)
         for moe in self.moes.values():  # held-out text is scored as an MXFP4 export would score it
             moe.routed.rounding = Rounding(weights=micros[0].quantised, inputs=micros[0].quantised and training)
-        with encoded(self.vision, micros, self.mesh, self.recipe.run) as visuals:
+        policy = activation_policy(self.parts, micros[0].activations)
+        with encoded(self.vision, micros, self.mesh, self.recipe.run) as visuals, policy:
             (self._pipelined if self.mesh.pipeline.size > 1 else self._in_turn)(micros, visuals)
 
     def _pipelined(self, micros: Sequence[MicroBatch], visuals: Sequence[Tensor | None]) -> None:
