@@ -1,10 +1,8 @@
-"""A study in words and tables, for the terminal and the page alike, and as fit.json."""
+"""A study in words and tables, for the terminal and the page alike."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
-from typing import Any
+from statistics import fmean, stdev
 
 import numpy as np
 
@@ -12,11 +10,9 @@ from k3train.report.page import Section
 from k3train.report.plots import scientific, short
 from k3train.scaling.fitting import isoflop
 from k3train.scaling.fitting.fitted import Estimate, Fitted
-from k3train.scaling.fitting.law import Law
-from k3train.scaling.fitting.points import grouped, off
+from k3train.scaling.fitting.points import grouped, off, repeats
 from k3train.scaling.fitting.study import Study, Variant
 
-VERSION = 1
 MOST_NAMES = 12
 
 
@@ -31,9 +27,10 @@ def sections(study: Study) -> list[Section]:
             yield {"FLOPs": scientific(run.flops), **sizes, "loss": _range(run.loss)}
 
     def forecasts(variant: Variant) -> Iterator[dict[str, str]]:
-        for run in study.config.forecast if variant.fit else ():
+        for params, tokens in study.config.forecast if variant.fit else ():
             assert variant.fit
-            yield sized(*run, variant.fit.flops(*run)) | {"loss": _range(variant.fit.forecast(*run))}
+            loss = variant.fit.forecast(params, tokens)
+            yield sized(params, tokens, variant.fit.flops(params, tokens)) | {"loss": _range(loss)}
 
     def held_out(variant: Variant) -> Iterator[dict[str, str]]:
         for run in variant.held_out[-MOST_NAMES:]:
@@ -54,6 +51,17 @@ def sections(study: Study) -> list[Section]:
         if row := {name: _range(estimate, "{:.2f}".format) for name, estimate in found.items() if estimate}:
             yield row
 
+    def searched(variant: Variant) -> Iterator[dict[str, str]]:
+        for search in variant.searches:
+            best = {"best": f"{search.setting} {search.best:g}", "loss": f"{search.losses[search.best]:.4f}"}
+            yield {"params": short(search.params), "tokens": short(search.tokens)} | best
+
+    def seeds(variant: Variant) -> Iterator[dict[str, str]]:
+        for same in (same for same in repeats(variant.runs) if len(same) > 1):
+            losses = [run.loss for run in same]
+            spread = {"runs": str(len(same)), "mean": f"{fmean(losses):.4f}", "deviation": f"{stdev(losses):.4f}"}
+            yield sized(same[0].params, same[0].tokens, same[0].flops) | spread
+
     multipliers = [
         {"variant": found.variant, "baseline": found.baseline, "baseline's FLOPs": scientific(found.flops)}
         | {"loss": f"{found.loss:.4f}", "multiplier": _range(found.multiplier, "{:.3g}x".format)}
@@ -72,6 +80,8 @@ def sections(study: Study) -> list[Section]:
         Section("Forecasts", "", rows(forecasts)),
         Section("The best run for a budget", "", rows(best)),
         Section("Held out", _held_out_text(study), rows(held_out)),
+        Section("Searches", "", rows(searched)),
+        Section("Repeats", "The loss's mean and standard deviation over runs of one size and length.", rows(seeds)),
         Section("IsoFLOP minima", "", rows(minima)),
         Section("The best size grows as this power of the budget", "", rows(exponents)),
     ]
@@ -102,7 +112,7 @@ def cautions(variant: Variant) -> Iterator[str]:
         yield f"No law: {variant.refusal}."
     for search in variant.searches:
         if search.best in (min(search.losses), max(search.losses)):
-            run = f"{short(search.run.params)} params and {short(search.run.tokens)} tokens"
+            run = f"{short(search.params)} params and {short(search.tokens)} tokens"
             yield f"At {run}, the best {search.setting} ({search.best:g}) is at the edge of the grid: search beyond it."
     for edge in ("smallest", "largest"):
         if budgets := [scientific(curve.flops) for curve in variant.curves if curve.edge == edge]:
@@ -162,48 +172,3 @@ def _some(names: list[str]) -> str:
 
 def _range(estimate: Estimate, form: Callable[[float], str] = "{:.4f}".format) -> str:
     return "{} ({} to {})".format(*map(form, estimate))
-
-
-def record(study: Study) -> dict[str, Any]:
-    """fit.json. The first variant's law also stands at the top, where a table with one variant is read."""
-    variants = {variant.name: _variant_record(variant, study) for variant in study.variants}
-    first = variants[name := next(iter(study.fits or variants))]
-    top = {key: first.get(key) for key in (*Law._fields, "intervals", "points", "left_out", "cautions")}
-    rest = {"variants": variants, "multipliers": study.multipliers, "settings": asdict(study.config)}
-    return _plain({"version": VERSION, "variant": name} | top | rest)
-
-
-def _variant_record(variant: Variant, study: Study) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if fit := variant.fit:
-        found = fit.law._asdict() | {"intervals": {name: both[1:] for name, both in fit.constants().items()}}
-        found |= {"points": len(fit.points.loss), "scatter": fit.noise}
-        found["size_exponent"] = Estimate.of(fit.size_exponent())
-        found["best"] = [fit.best(flops) for flops in study.budgets]
-        found["forecasts"] = [
-            {"params": params, "tokens": tokens, "loss": fit.forecast(params, tokens)}
-            for params, tokens in study.config.forecast
-        ]
-        found["held_out"] = [run._asdict() | {"error": run.error} for run in variant.held_out]
-    found["with_outliers"] = variant.with_outliers
-    found["isoflop"] = [
-        {"flops": curve.flops, "params": curve.minimum, "edge": curve.edge or None}
-        | {"loss": curve.minimum and float(curve.loss(curve.minimum))}
-        for curve in variant.curves
-    ]
-    found["isoflop_size_exponent"] = isoflop.size_exponent(variant.curves)
-    found["left_out"] = [
-        {"name": run.name, "line": run.line, "loss": run.loss, "why": run.left_out}
-        for run in variant.runs
-        if run.left_out
-    ]
-    return found | {"cautions": list(cautions(variant))}
-
-
-def _plain(value: Any) -> Any:
-    """Named tuples become objects, and what JSON has no number for becomes null."""
-    if hasattr(value, "_asdict") or isinstance(value, dict):
-        return {key: _plain(item) for key, item in (value if isinstance(value, dict) else value._asdict()).items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -49,5 +49,5 @@ def thinned(history: History, name: str) -> Thinned:
     stretch = tokens * MOST_POINTS // history["tokens"][-1] if len(tokens) > MOST_POINTS else tokens
     starts = np.flatnonzero(np.diff(stretch + stage, prepend=-1))
     counts = np.diff(starts, append=len(tokens))
-    means = (np.add.reduceat(column, starts) / counts for column in (tokens, values))
-    return Thinned(*means, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts))
+    middle, mean = (np.add.reduceat(column, starts) / counts for column in (tokens, values))
+    return Thinned(middle, mean, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts))

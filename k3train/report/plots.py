@@ -74,10 +74,11 @@ def inline(axes: Axes, description: str) -> str:
 
 
 def legend(axes: Axes, **options: Any) -> None:
-    """Of whatever has a label, each label once."""
+    """Of whatever has a label, each label once. Of more than fit, evenly spaced ones are named."""
     handles, labels = axes.get_legend_handles_labels()
     if named := dict(zip(labels, handles, strict=True)):
-        axes.legend(named.values(), named.keys(), **options)
+        shown = list(named)[:: 1 + len(named) // 15]
+        axes.legend([named[text] for text in shown], shown, **options)
 
 
 def short(value: float) -> str:

@@ -1,6 +1,5 @@
 """The page of one run, finished or not: its curves, its stages, and where its sublayers read from."""
 
-from datetime import timedelta
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +27,7 @@ TITLES = {
     "mtp_loss": "Multi-token prediction loss",
     "vision_grad_norm": "Vision gradient norm",
 }
+DURATIONS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 SCALES = {"mfu": 100, "peak_memory": 2**-30}
 SHOWN_ELSEWHERE = ("step", "stage", "tokens", "seq_len", "loss", "val_loss", "val_bpb")
 
@@ -51,7 +51,8 @@ def run_page(config: ReportConfig) -> str:
 def _summary(history: History) -> str:
     seconds = np.nansum(np.diff(history["tokens"], prepend=0) / history["tokens_per_s"])
     text = f"{history['step'][-1]:,.0f} steps and {short(history['tokens'][-1])} tokens, "
-    text += f"in about {timedelta(seconds=round(seconds))} of training."
+    unit, size = next((unit, size) for unit, size in DURATIONS.items() if seconds >= 2 * size or size == 1)
+    text += f"in about {seconds / size:.0f} {unit} of training."
     if scored := _last(history, "val_loss", slice(None)):
         text += f" The last held-out loss is {scored}, or {_last(history, 'val_bpb', slice(None))} bits per byte."
     if len(bad := history["step"][np.isnan(history["grad_norm"])]):
@@ -69,7 +70,7 @@ def _stages(history: History) -> list[dict[str, str]]:
             | {"steps": f"{first:,.0f} to {last:,.0f}", "tokens": short(before[stage.stop] - before[stage.start])}
             | {"loss": _last(history, "loss", stage), "held-out loss": _last(history, "val_loss", stage)}
             | {"bits per byte": _last(history, "val_bpb", stage)}
-            | {"median tokens a second": short(np.median(history["tokens_per_s"][stage]))}
+            | {"median tokens a second": short(float(np.median(history["tokens_per_s"][stage])))}
         )
     return rows
 
@@ -93,25 +94,30 @@ def _loss(history: History) -> str:
                 label="held out",
             )
         axes.set_title("Loss")
-        label(axes.yaxis, log=np.isfinite(history["loss"]).any())
+        # The fall of the first steps would flatten all the rest.
+        if any((later := history["loss"][len(history["loss"]) // 100 :]) > 0):
+            axes.set_yscale("log")
+            axes.set_ylim(None, min(axes.get_ylim()[1], 1.15 * np.nanmax(later)))
+            label(axes.yaxis, log=True)
         legend(axes, loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, borderaxespad=0)
-        for start, lengths in _row_lengths(history).items():
-            height, side = (0.98, "top") if start else (0.02, "bottom")  # where the curve is not
-            axes.annotate(
-                f"rows of {', '.join(lengths)}", (start, height), (3, 0), ("data", "axes fraction"), "offset points",
-                rotation=90, va=side, color="#555",
-            )  # fmt: skip
+        _name_stages(axes, history)
     return inline(axes, "Loss, with the stages' boundaries")
 
 
-def _row_lengths(history: History) -> dict[float, list[str]]:
-    """By the token at which a stage starts. Stages too short for a label each share one."""
+def _name_stages(axes: Axes, history: History) -> None:
+    """By their row lengths. Stages too short for a label each share one."""
     lengths: dict[float, list[str]] = {}
+    total = history["tokens"][-1]
     for row in stage_starts(history):
         start = history["tokens"][row - 1] if row else 0
-        crowded = lengths and start - max(lengths) < 0.014 * history["tokens"][-1]
+        crowded = lengths and start - max(lengths) < 0.014 * total
         lengths.setdefault(max(lengths) if crowded else start, []).append(f"{history['seq_len'][row]:,.0f}")
-    return lengths
+    for (start, names), end in zip(lengths.items(), [*list(lengths)[1:], total], strict=True):
+        text = f"rows of {' and '.join(names)}"
+        axes.text(
+            (start + end) / 2, 0.98, text, transform=axes.get_xaxis_transform(), ha="center", va="top", color="#555",
+            rotation=0 if end - start > 0.007 * len(text) * total else 90, bbox={"color": "w", "pad": 0.5},
+        )  # fmt: skip
 
 
 def _curves(history: History) -> str:
@@ -120,9 +126,9 @@ def _curves(history: History) -> str:
         for plot, name in zip(axes, names, strict=True):
             _curve(plot, history, name)
             plot.set_title(TITLES.get(name, name))
-            label(plot.yaxis, log=(log := name.endswith("grad_norm") and (history[name] > 0).any()))
-            if name in ("tokens_per_s", "mfu", "lr", "peak_memory") and not log:
-                plot.set_ylim(0, None)
+            label(plot.yaxis, log=name.endswith("grad_norm") and any(history[name] > 0))
+            if name in ("tokens_per_s", "mfu", "lr", "peak_memory"):
+                plot.set_ylim(0, 1.04 * plot.get_ylim()[1])
     return inline(axes[0], ", ".join(TITLES.get(name, name) for name in names))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from k3train.errors import UserError
 from k3train.report import findings, plots, sweep_plots
 from k3train.report.page import Section, html_page, show, write
+from k3train.report.record import record
 from k3train.scaling.fitting.config import FitConfig
 from k3train.scaling.fitting.fitted import Estimate
 from k3train.scaling.fitting.study import Study, analyse
@@ -24,7 +25,7 @@ def publish(config: FitConfig, study: Study | None = None) -> Study:
             write(folder / name, plots.image(figure, "png"))
         elif (folder / FIT).exists():  # then the plot is of an earlier table
             (folder / name).unlink(missing_ok=True)
-    write(folder / FIT, json.dumps(findings.record(study), indent=1) + "\n")
+    write(folder / FIT, json.dumps(record(study), indent=1) + "\n")
     write(folder / PAGE, html)
     show(findings.sections(study))
     print(f"Wrote {folder / FIT} and {folder / PAGE}")

@@ -1,6 +1,7 @@
 """The plots of a study: the laws with their bands, the IsoFLOP curves, and searches over a setting."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,18 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 
 from k3train.report.plots import COLOURS, GREY, label, legend, panels, scientific, short
-from k3train.scaling.fitting.fitted import Estimate
+from k3train.scaling.fitting.fitted import Estimate, Fitted
 from k3train.scaling.fitting.law import Array
 from k3train.scaling.fitting.study import Study, Variant
 from k3train.scaling.fitting.table import SEARCHED
 
+BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+
 
 def law(study: Study, forecasts: list[dict[str, Any]]) -> Axes | None:
     """`forecasts` were written down before their runs, which are not among the study's."""
-    if not any(run.loss > 0 for run in study.runs):
+    searched = any(variant.searches for variant in study.variants)
+    if not study.fits and (searched or not any(run.loss > 0 for run in study.runs)):
         return None
     compared = study.multipliers
     with panels(
@@ -36,12 +40,12 @@ def law(study: Study, forecasts: list[dict[str, Any]]) -> Axes | None:
                 _band(axes[0], budgets, fit.frontier, colour)
                 misses = 100 * (points.loss / fit.law.loss(points.params, points.tokens) - 1)
                 axes[1].plot(points.flops, misses, "o", color=colour, alpha=0.7, mew=0)
-                _band(axes[2], budgets, lambda flops, fit=fit: fit.optimum(flops)[0], colour)  # type: ignore[misc]
+                _band(axes[2], budgets, partial(_best_sizes, fit), colour)
                 minima = [(curve.flops, curve.minimum) for curve in variant.curves if curve.minimum]
                 axes[2].plot(*np.reshape(minima, (-1, 2)).T, "D", color=colour, mec="white", ms=7)
                 if compared and variant.name != compared[0].baseline:
                     base = study.fits[compared[0].baseline]
-                    _band(axes[3], budgets, lambda flops, fit=fit, base=base: fit.multiplier(base, flops), colour)  # type: ignore[misc]
+                    _band(axes[3], budgets, partial(fit.multiplier, base), colour)
         _finish(axes, bool(forecasts), compared[0].baseline if compared else "")
     return axes[0]
 
@@ -49,13 +53,13 @@ def law(study: Study, forecasts: list[dict[str, Any]]) -> Axes | None:
 def _finish(axes: list[Axes], forecasts: bool, baseline: str) -> None:
     titles = ["Runs, and the best loss for a budget", "Each point against the law", "The best size"]
     titles = [*titles, f"Compute multiplier over {baseline}"] if len(axes) > 1 else ["Runs"]
-    units = ["loss", "% above the law", "params", "times fewer FLOPs"]
+    units = ["loss", "% above the law", "params", "times less compute"]
     for index, (plot, title, unit) in enumerate(zip(axes, titles, units, strict=False)):
         plot.set_title(title)
-        label(plot.xaxis, "the baseline's FLOPs" if index == 3 else "FLOPs", log=True)
-        label(plot.yaxis, unit, log=index in (0, 2))
         if index in (1, 3):
             plot.axhline(index == 3, color=GREY, linewidth=0.8)
+        label(plot.xaxis, "the baseline's FLOPs" if index == 3 else "FLOPs", log=True)
+        label(plot.yaxis, unit, log=index != 1)
     if forecasts:
         axes[0].plot([], "*", color=GREY, ms=9, label="run after its forecast (bar)")
     if len(axes) > 1:
@@ -72,6 +76,10 @@ def _runs(axes: Axes, variant: Variant, colour: str, named: bool) -> None:
     ceiling = 1.5 * kept[:, 1].max(initial=0) or np.inf
     if others := [(run.flops, run.loss) for run in variant.runs if run.left_out and run.loss < ceiling]:
         axes.plot(*np.transpose(others), "x", color=colour, label="left out")
+
+
+def _best_sizes(fit: Fitted, flops: float) -> Array:
+    return fit.optimum(flops)[0]
 
 
 def _band(axes: Axes, budgets: Array, under_each_law: Callable[[float], Array], colour: str) -> None:
@@ -98,7 +106,7 @@ def isoflop(study: Study) -> Axes | None:
                 plot.sharey(axes[0])
             label(plot.xaxis, "params", log=True)
             label(plot.yaxis, "loss")
-            legend(plot, title="FLOPs", loc="upper left", bbox_to_anchor=(1, 1))
+            legend(plot, title="FLOPs", **BESIDE)
     return axes[0]
 
 
@@ -108,16 +116,15 @@ def searches(study: Study) -> Axes | None:
         return None
     with panels(len(settings), 2, (6.3, 4.0)) as axes:
         for name, search in every:
-            plot, run = axes[settings.index(search.setting)], search.run
-            facts = [name] * (len(study.variants) > 1) + [f"{short(run.params)} x {short(run.tokens)}"]
-            facts += [f"{other} {short(value)}" for other, value in run.searched.items() if other != search.setting]
-            (line,) = plot.plot(list(search.losses), list(search.losses.values()), "o-", label=", ".join(facts))
+            plot = axes[settings.index(search.setting)]
+            caption = f"{name}: " * (len(study.variants) > 1) + f"{short(search.params)} x {short(search.tokens)}"
+            (line,) = plot.plot(list(search.losses), list(search.losses.values()), "o-", label=caption)
             plot.plot(search.best, search.losses[search.best], "D", color=line.get_color(), mec="white", ms=8)
         for plot, setting in zip(axes, settings, strict=True):
             plot.set_title(f"Search over {setting}")
             label(plot.xaxis, setting, log=True)
             label(plot.yaxis, "loss")
-            legend(plot, title="params x tokens")
+            legend(plot, title="params x tokens", **BESIDE)
     return axes[0]
 
 

@@ -1,7 +1,7 @@
 """The settings of launch/fit.py."""
 
-import math
 from dataclasses import dataclass, field
+from typing import Any
 
 from k3train.errors import require
 
@@ -14,7 +14,7 @@ class FitConfig:
     """The folder for fit.json, report.html and the plots."""
     budgets: list[float] = field(default_factory=list)
     """FLOPs to find the best size and tokens for; by default 1, 10 and 100 times the largest run's."""
-    forecast: list[list[float]] = field(default_factory=list)
+    forecast: list[Any] = field(default_factory=list)
     """Runs to forecast, each as `[params, tokens]`."""
     baseline: str | None = None
     """The variant that the others are compared with; by default the weakest."""
@@ -31,9 +31,10 @@ class FitConfig:
         require(self.outliers in ("drop", "keep"), f"outliers={self.outliers} is not known: use drop or keep.")
         require(200 <= self.draws <= 20_000, f"draws={self.draws} is out of range: use 200 to 20000.")
         for budget in self.budgets:
-            require(1 <= budget < math.inf, f"budgets holds {budget}: give FLOPs, as in budgets=[1e18,1e21].")
+            require(1 <= budget < 1e40, f"budgets holds {budget}: give FLOPs, as in budgets=[1e18,1e21].")
         for run in self.forecast:
+            pair = isinstance(run, list) and len(run) == 2
             require(
-                len(run) == 2 and all(1 <= value < math.inf for value in run),
+                pair and all(isinstance(value, int | float) and 1 <= value < 1e40 for value in run),
                 f"forecast holds {run}: give each run's params and tokens, as in forecast=[[1e8,2e9]].",
             )

@@ -32,7 +32,7 @@ def curves(points: Points) -> list[Curve]:
         if len(np.unique(x := np.log(curve.params))) < 3 or np.ptp(x) < np.log(1.5):
             continue
         parabola = Polynomial.fit(x, curve.loss, 2)
-        turns = parabola.deriv().roots() if parabola.coef[2] > 0 else []
+        turns: Array | list[float] = parabola.deriv().roots() if parabola.coef[2] > 0 else []
         minimum = next((float(np.exp(turn)) for turn in turns if x.min() < turn < x.max()), None)
         lowest = x[curve.loss.argmin()] if minimum else min(x.min(), x.max(), key=parabola)
         edge = {x.min(): "smallest", x.max(): "largest"}.get(lowest, "")

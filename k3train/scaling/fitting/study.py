@@ -3,7 +3,6 @@
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,8 @@ from k3train.scaling.fitting.points import (
     outliers,
     points_of,
 )
-from k3train.scaling.fitting.table import SEARCHED, Run, read_runs
+from k3train.scaling.fitting.searches import Search, searches
+from k3train.scaling.fitting.table import Run, read_runs
 
 
 class HeldOut(NamedTuple):
@@ -36,18 +36,6 @@ class HeldOut(NamedTuple):
     @property
     def error(self) -> float:
         return self.forecast.value / self.loss - 1
-
-
-class Search(NamedTuple):
-    """Runs that differ only in one setting."""
-
-    setting: str
-    run: Run  # one of them
-    losses: dict[float, float]  # the median at each value, in order; infinite where it diverged
-
-    @property
-    def best(self) -> float:
-        return min(self.losses, key=self.losses.__getitem__)
 
 
 class Multiplier(NamedTuple):
@@ -137,7 +125,7 @@ def analyse(config: FitConfig) -> Study:
 
 
 def _variant(name: str, runs: list[Run], config: FitConfig) -> Variant:
-    variant, seed = Variant(name, runs, _searches(runs)), zlib.crc32(name.encode())
+    variant, seed = Variant(name, runs, searches(runs)), zlib.crc32(name.encode())
     leave_out_beaten(runs)
     leave_out_diverged(runs, config.keep)
     variant.refusal = obstacle(every := points_of(runs))
@@ -174,33 +162,3 @@ def _held_out(points: Points, draws: int, seed: int) -> list[HeldOut]:
     fit, held = Fitted(points.where(~largest), draws, seed), points.where(largest)
     rows = sorted(np.transpose([held.flops, held.params, held.tokens, held.loss]).tolist())
     return [HeldOut(params, tokens, flops, loss, fit.forecast(params, tokens)) for flops, params, tokens, loss in rows]
-
-
-def _searches(runs: list[Run]) -> list[Search]:
-    found = []
-    scored = [run for run in runs if not run.left_out or run.left_out.startswith("diverged")]
-    for setting in SEARCHED:
-        found += [search for same in _alike(scored, setting) if len((search := _search(same, setting)).losses) > 1]
-    return [search for search in found if np.isfinite(search.losses[search.best])]
-
-
-def _alike(runs: list[Run], setting: str) -> list[list[Run]]:
-    """Groups that share a size, a length and the other setting. Another batch rounds the length another way."""
-
-    def key(run: Run) -> tuple[float, ...]:
-        return run.params, *(value for name, value in run.searched.items() if name != setting)
-
-    groups: list[list[Run]] = []
-    for same in grouped((run for run in runs if setting in run.searched), key).values():
-        shortest = 0.0
-        for run in sorted(same, key=lambda run: run.tokens):
-            if run.tokens > shortest * isoflop.SAME_BUDGET:
-                shortest, groups = run.tokens, [*groups, []]
-            groups[-1].append(run)
-    return groups
-
-
-def _search(runs: list[Run], setting: str) -> Search:
-    values = sorted(grouped(runs, lambda run: run.searched[setting]).items())
-    losses = {value: median(np.inf if run.left_out else run.loss for run in seeds) for value, seeds in values}
-    return Search(setting, runs[0], losses)

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from unicodedata import normalize
 
 from k3train.errors import UserError, require
 
@@ -70,7 +71,7 @@ def _rows(text: str, path: Path) -> dict[int, dict[str, str]]:
     require(not twice, f"{path} has more than one column named {min(twice, default='')}: rename or remove one.")
     rows = {}
     for row in reader:
-        row = [cell.strip() for cell in row]
+        row = [normalize("NFKC", cell).strip() for cell in row]
         require(
             not any(row[len(header) :]),
             f"{path}, line {reader.line_num} has more cells than the header: quote values that hold {separator!r}.",
@@ -85,9 +86,9 @@ def _rows(text: str, path: Path) -> dict[int, dict[str, str]]:
 
 def _run(line: int, cells: dict[str, str], decimal: str, place: str) -> Run:
     def number(column: str, least: float) -> float:
-        value = _number(cells[column], decimal)
-        fix = f"write a number above {least:g} in full, with '{decimal}' as the decimal mark as in the other rows"
-        require(least < value < 1e40, f"{place}: {column} is '{cells[column]}': {fix}.")
+        text = cells[column]
+        value = _number(text, ("," if "," in text else ".") if column == "loss" else decimal)
+        require(least < value < 1e40, f"{place}: {column} is '{text}': write a number above {least:g}, in full.")
         return value
 
     params, tokens = number("params", 100), number("tokens", 100)
@@ -104,10 +105,11 @@ def _run(line: int, cells: dict[str, str], decimal: str, place: str) -> Run:
 
 
 def _number(text: str, decimal: str) -> float:
-    """Such as 1,234,567.8, 1.2e6 or 1.2M, or else nan."""
-    group = "[\\s_'\u2019" + (",." if decimal == "." else ".,")[0] + "]"
-    whole = rf"\d*|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}}"
-    found = re.fullmatch(rf"['+]?({whole})(?:[{decimal}](\d*))?(e[-+]?\d+)?\s*([kmbgt]?)", text.lower())
-    if not found or not (found[1] or found[2]):
-        return math.nan
-    return float(f"{re.sub(group, '', found[1])}.{found[2] or 0}{found[3] or ''}") * SUFFIXES[found[4]]
+    """Such as 1,234,567.8, 1.2e6 or 1.2M, or else nan. The file's `decimal` mark settles the likes of 1,234."""
+    for mark, other in [(".", ","), (",", ".")][:: 1 if decimal == "." else -1]:
+        group = f"[\\s_'\u2019{other}]"
+        whole = rf"\d*|[1-9]\d{{0,2}}(?:{group}\d{{2,3}})*{group}\d{{3}}"
+        found = re.fullmatch(rf"['+]?({whole})(?:[{mark}](\d*))?(e[-+]?\d+)?\s*([kmbgt]?)", text.lower())
+        if found and (found[1] or found[2]):
+            return float(f"{re.sub(group, '', found[1])}.{found[2] or 0}{found[3] or ''}") * SUFFIXES[found[4]]
+    return math.nan
