@@ -1,0 +1,71 @@
+"""The test of a law: a forecast for a larger run, stored before that run starts and never changed."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from k3train.config.dial import WIDTHS
+from k3train.errors import require
+from k3train.model.counts import count
+from k3train.scaling import records
+from k3train.scaling.fitting.config import FitConfig
+from k3train.scaling.fitting.study import analyse
+from k3train.scaling.grid import Grid, Line, Point
+from k3train.scaling.records import Record
+
+
+def larger_point(grid: Grid, line: Line, flops: float) -> Point:
+    recipe = grid.recipe(line)
+    steps = math.ceil(flops / grid.step_flops(recipe, recipe.curriculum.stages[0]))
+    return grid.ladder(line, {steps: None}, "forecasts")[0]
+
+
+def forecast(grid: Grid, points: Sequence[Point], fit: FitConfig) -> list[Point]:
+    """The runs to make. Their forecasts are on disk when this returns."""
+    config, file, runs = grid.config, Path(grid.config.output, records.FORECASTS), []
+    flops = (config.forecast.times or 0) * max(point.flops for point in points)
+    study, stored = analyse(fit), records.read(file).get("forecasts", [])
+    for variant in config.forecast_variants:
+        require(variant in study.fits, f"The points of {variant} determine no law, so there is no forecast: see above.")
+        law = study.fits[variant]
+        best = min(
+            (p for p in points if p.line.variant == variant), key=lambda p: records.result(p).get("loss", math.inf)
+        )
+        width = config.forecast.width or _nearest_width(grid, variant, law.best(flops).params.value)
+        runs.append(run := larger_point(grid, best.line._replace(width=width), flops))
+        if not any(entry["name"] == run.name for entry in stored):
+            require(not run.folder.exists(), f"{run.folder} has no forecast from before it began: delete it.")
+            params = count(run.recipe.model).active
+            value, low, high = law.forecast(params, run.tokens)
+            entry = {"name": run.name, "variant": variant, "params": params, "tokens": run.tokens, "flops": run.flops}
+            written = datetime.now(UTC).isoformat(timespec="seconds")
+            stored.append(entry | {"predicted": value, "low": low, "high": high, "written": written})
+    records.write(file, {"forecasts": stored})
+    return runs
+
+
+def settle(folder: Path, runs: Sequence[Point]) -> list[str]:
+    """Stores each outcome beside its forecast, and words both."""
+    outcomes = {run.name: records.result(run) for run in runs}
+    stored = [
+        entry | outcomes.get(entry["name"], {}) for entry in records.read(folder / records.FORECASTS)["forecasts"]
+    ]
+    records.write(folder / records.FORECASTS, {"forecasts": stored})
+    return [_worded(entry) for entry in stored if entry["name"] in outcomes]
+
+
+def _worded(entry: Record) -> str:
+    said = "Forecast for {name}, {flops:.3g} FLOPs: {predicted:.4f} ({low:.4f} to {high:.4f}).".format(**entry)
+    if "loss" in entry:
+        return f"{said} It reached {entry['loss']:.4f}: an error of {entry['predicted'] / entry['loss'] - 1:+.1%}."
+    return f"{said} It diverged." if "status" in entry else said
+
+
+def _nearest_width(grid: Grid, variant: str, params: float) -> int:
+    def active(width: int) -> int:
+        return count(grid.recipe(Line(variant, width)).model).active
+
+    above = bisect_left(WIDTHS, params, key=active)
+    return min(WIDTHS[max(above - 1, 0) : above + 1], key=lambda width: abs(math.log(active(width) / params)))
