@@ -31,5 +31,5 @@ class Policy:
 
     @property
     def replayable(self) -> bool:
-        """As a CUDA graph. A graph cannot own host memory, and a row long enough for segments gains nothing by one."""
-        return not (self.offload or self.segment)
+        """As a CUDA graph. One cannot own host memory, and needs room that a recomputed micro-batch cannot spare."""
+        return not (self.offload or self.recompute)

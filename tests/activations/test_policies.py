@@ -90,7 +90,6 @@ def test_memory_of_each_policy(monkeypatch):
     keep, fp8, offload, recompute, segments, away = map(
         peak, ["keep", "fp8", "offload", "recompute", "segment:8192", "segment:8192+offload"]
     )
-    print(keep, fp8, offload, recompute, segments, away)
     assert fp8 < 0.8 * keep and offload < 0.4 * keep and recompute < 0.3 * keep
     assert segments < 0.7 * recompute and away < segments - 4
 
@@ -100,7 +99,7 @@ def test_on_the_kernels():
     """Segments round differently in bf16, so each policy is measured by its distance from fp32, on fixed routes."""
 
     def gradients(policy, dtype=torch.bfloat16):
-        trainer = trainer_of("model=k3_small", "model.init_std=0.02", "run.graphs=false", dtype=dtype, device="cuda")
+        trainer = trainer_of("model=k3_small", "model.init_std=0.02", "run.graphs=false", dtype=dtype, device="cuda:0")
         for moe in trainer.moes.values():
             moe.bias[: moe.config.top_k] = 2
         return step(trainer, policy, [(4096,), (1000, 1, 2500), (3000,)], 4096)[0]
@@ -112,7 +111,7 @@ def test_on_the_kernels():
     for policy in ("keep", "fp8", "recompute", "segment:1000"):
         found = gradients(policy)
         print(policy, error(found, exact), error(found, keep), max(map(relative_rms, found.values(), keep.values())))
-        assert_close(gradients(f"{policy}+offload"), found, 0)
+        assert_close(gradients(f"{policy}+offload"), found, 1e-5)  # the experts' fp32 sums have no fixed order
         assert error(found, keep) < 0.03 if policy == "fp8" else error(found, exact) < 1.2 * error(keep, exact)
 
 
@@ -122,6 +121,6 @@ def test_other_words_are_refused(text):
         Policy.parse(text)
 
 
-def test_graphs_hold_only_what_stays_on_the_device_in_one_piece():
+def test_graphs_hold_only_what_is_kept_on_the_device():
     words = "keep", "fp8", "recompute", "segment", "offload", "recompute+offload"
-    assert [Policy.parse(text).replayable for text in words] == [True] * 3 + [False] * 3
+    assert [Policy.parse(text).replayable for text in words] == [True] * 2 + [False] * 4

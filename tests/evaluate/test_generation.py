@@ -43,7 +43,7 @@ def test_cached_logits_are_the_whole_passes(prompt, chunk):
 @needs_gpu
 def test_decoding_on_the_kernels():
     """In bf16, on fixed routes, it is as near to the whole pass in fp32 as the whole pass in bf16 is."""
-    tokens, cuda = torch.randint(256, (1200,), device="cuda"), torch.device("cuda")
+    tokens, cuda = torch.randint(256, (1200,), device="cuda"), torch.device("cuda:0")
     exact, fast = (
         tiny_trainer("model=k3_small", "model.init_std=0.05", dtype=dtype, mesh=Mesh.alone(cuda)).parts[0].eval()
         for dtype in (torch.float32, torch.bfloat16)

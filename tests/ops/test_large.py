@@ -70,7 +70,7 @@ def test_ops_on_single_tokens(name):
         outputs = tree_leaves(OPS[name](x := x.detach().requires_grad_()))
         tails = [y.reshape(len(x), -1)[-LAST:].float().clone() for y in outputs]
         if roots := [y for y in outputs if y.requires_grad]:
-            tails.append(torch.autograd.grad(roots, x, [y.detach().sin() for y in roots])[0][-LAST:].clone())
+            tails.append(torch.autograd.grad(roots, x, [y.detach().flip(-1) for y in roots])[0][-LAST:].clone())
         return [tail.detach() for tail in tails]
 
     x = constant(TOKENS, WIDTH)
