@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 SKETCH, FREQUENCIES = 16, 8
 BITS, UNSURE_BITS = 36, 4
-SKETCH_TOLERANCE, COPY_TOLERANCE, STILL_TOLERANCE = 10, 26, 14
+SKETCH_TOLERANCE, COPY_TOLERANCE, STILL_TOLERANCE = 12, 32, 14
 """In levels of 255."""
 BRIGHTER = 1.25
+LUMA = np.array([[0.299], [0.587], [0.114]], np.float32)
 
 
 def sketch(image: "Image") -> bytes:
@@ -76,6 +77,7 @@ def is_copy(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
     height, width = np.minimum(first[0].shape, second[0].shape)[:2].tolist()
     size = blurred_size((width, height), 256)
     sides = [np.array([thumbnail(Image.fromarray(frame), size) for frame in frames]) for frames in (first, second)]
+    sides = [(side + side @ LUMA) / 2 for side in sides]  # colour counts half, as compression blurs it most
     return len(first) == len(second) and difference(*(x.reshape(1, -1) for x in sides))[0] <= COPY_TOLERANCE
 
 
