@@ -62,4 +62,5 @@ def _device_mesh(groups: Sequence[Group], device: torch.device) -> DeviceMesh:
     for group in groups:  # each steps through the world at a stride of its own
         ranks = ranks[..., None] + torch.tensor(group.ranks) - here
     handles = [group.handle for group in groups if group.handle]
-    return DeviceMesh.from_group(handles, device.type, ranks, mesh_dim_names=("a", "b")[: len(groups)])
+    kind = "cpu" if device.type == "meta" else device.type  # a mesh of meta devices does not exist
+    return DeviceMesh.from_group(handles, kind, ranks, mesh_dim_names=("a", "b")[: len(groups)])

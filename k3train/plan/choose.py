@@ -6,7 +6,7 @@ from typing import NamedTuple
 from k3train.config.recipe import AUTO, MICRO_BATCH, Recipe, of_stage
 from k3train.plan.layout import Layout
 from k3train.plan.machines import Machine
-from k3train.plan.memory import Memory, least, peak
+from k3train.plan.memory import Memory, least, peak, unshared
 from k3train.plan.passes import Pass, passes_of
 from k3train.plan.speed import Speed, speed
 
@@ -26,6 +26,7 @@ class Option(NamedTuple):
 class Plan(NamedTuple):
     option: Option
     memory: Memory  # of the fullest rank
+    needed: float  # its peak, and what the allocator holds beside that for the update's graph
     host: float  # bytes that a rank offloads, at the most
     load: float  # the share of the device's memory or of the host's, whichever is more
 
@@ -77,8 +78,10 @@ class Planner(NamedTuple):
     def sized(self, option: Option, ranks: Iterable[int] = ()) -> Plan:
         peaks = [peak(*self, rank, option.passes, option.work) for rank in ranks or range(self.layout.parallel.pp)]
         memory, host = max((memory for memory, _ in peaks), key=sum), max(host for _, host in peaks)
-        load = max(memory.total / self.machine.memory, host and host / self.machine.host_memory)
-        return Plan(option, memory, host, load)
+        saved = memory.gradients + memory.optimiser  # a checkpoint's copy of masters and moments is on the host too
+        needed = memory.total + unshared(*self, option.work)
+        load = max(needed / self.machine.memory, host and (host + saved) / self.machine.host_memory)
+        return Plan(option, memory, needed, host, load)
 
 
 def _policies(tokens: int, machine: Machine) -> list[str]:

@@ -28,7 +28,7 @@ class LiveBytes(TorchDispatchMode):
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         """torch works out most meta results in slow Python, so sums into a tensor are skipped and products recalled."""
-        if not (args and isinstance(args[0], Tensor) and args[0].is_meta and _only_computes(op)):
+        if not (_only_computes(op) and args[0].is_meta and "device" not in kwargs):
             return op(*args, **kwargs)
         if op._schema.is_mutable:
             return kwargs.get("out", args[0])

@@ -86,6 +86,15 @@ def peak(recipe: Recipe, layout: Layout, machine: Machine, rank: int, count: int
     return memory._replace(activations=activations, working=working), in_flight * max(kept - stays, 0)
 
 
+def unshared(recipe: Recipe, layout: Layout, machine: Machine, work: Pass) -> float:
+    """Beside the peak: as a graph, the update runs its buckets on streams of their own, each with its own pool."""
+    if not (machine.kernels and layout.ranks == 1 and work.alone and Policy.parse(work.activations).replayable):
+        return 0
+    shares = [share for piece in layout.pieces(0) + layout.towers for share in layout.shares(piece)]
+    muon = sum(share.muon for share in shares) * (recipe.optim.kind == "muon")
+    return 4 * (sum(share.stored for share in shares) - muon) + 2 * (muon + 4 * min(muon, 3 * CHUNK))
+
+
 def _in_flight(layout: Layout, rank: int, count: int) -> int:
     """The most forwards of a pipeline stage that await their backward on this rank, in torch's schedules."""
     depth, stages = layout.parallel.pp, layout.parallel.interleave

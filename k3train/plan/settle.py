@@ -30,14 +30,13 @@ def settled(recipe: Recipe, ranks: int, machine: Machine) -> RunConfig:
 
 
 def shortage(plan: Plan, machine: Machine) -> str:
-    if plan.load > plan.memory.total / machine.memory:
+    if plan.load > plan.needed / machine.memory:
         return (
-            f"Each rank offloads an estimated {plan.host / GIB:,.1f} GiB, "
+            f"Each rank offloads an estimated {plan.host / GIB:,.1f} GiB beside its checkpoints, "
             f"and its share of the host's memory is {machine.host_memory / GIB:,.1f}"
         )
     return (
-        f"It needs an estimated {plan.memory.total / GIB:,.1f} GiB, "
-        f"and each {machine.name} has {machine.memory / GIB:,.1f}"
+        f"It needs an estimated {plan.needed / GIB:,.1f} GiB, and each {machine.name} has {machine.memory / GIB:,.1f}"
     )
 
 

@@ -65,8 +65,7 @@ def _traced(piece: Piece, work: Pass, path: Path) -> Footprint:
     seed = torch.empty((), dtype=torch.bfloat16, device=META, requires_grad=True).expand(work.tokens, config.hidden)
     sources, policy = cut_before(piece.index + is_head, config).tensors, Policy.parse(work.activations)
     updated = piece.index > 0 and not is_head and not policy.recompute
-
-    def once() -> tuple[int, int]:
+    with forced(path), measuring(part, work) as live:
         stack = Residuals(tuple(seed.clone() for _ in range(sources)), seed.clone() if updated else None)
         before, _saved_by_the_layer_before = live.now, () if policy.fp8 else stack.sources
         if is_head:
@@ -78,12 +77,6 @@ def _traced(piece: Piece, work: Pass, path: Path) -> Footprint:
             loss = sum((1 * x).sum() for x in stack.settled())  # the product gives each a whole gradient
         del stack
         loss.backward()
-        return before, after
-
-    with forced(path), measuring(part, work) as live:
-        before, after = once()
-        if work.alone and policy.recompute and not is_head:  # it peaks while a later layer's side branches are pending
-            once()
     return Footprint(after - before, live.peak - before)
 
 
