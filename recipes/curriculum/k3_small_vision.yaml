@@ -1,2 +1,2 @@
 stages:
-  - {length: 256, batch: 8192, tokens: 4_096_000}
+  - {length: 256, batch: 4096, tokens: 1_638_400}

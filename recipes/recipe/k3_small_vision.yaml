@@ -9,6 +9,5 @@ model:
   vision: {layers: 2, hidden: 64, heads: 2, head_dim: 32, mlp_width: 128, table_rows: 8, table_columns: 16}
 data: {media: {rendered: true, max_patches: 512}}
 optim: {lr: 6e-3, warmup: 0.1}
-run: {micro_batch: 8192}
 checkpoint: {every: 100}
-eval: {every: 100, tokens: 65_536}
+eval: {every: 100, tokens: 32_768}

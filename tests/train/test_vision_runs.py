@@ -1,6 +1,7 @@
 """Whole runs with the tower and the prediction layer, and what export and `run.init_from` make of them."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import k3train
 from k3train.data import Decoder, TokenStore, held_out_batch, held_out_rows
 from k3train.errors import UserError
 from k3train.train import run as runs
+from k3train.train.batches import stage_batches
 from k3train.train.checkpoint import open_checkpoint
 from k3train.train.init_from import check_initial, load_initial
 from k3train.train.loop import pretrain
@@ -81,12 +83,15 @@ def held_out_loss(model, store):
     return total / (batch.labels >= 0).sum()
 
 
-def test_an_export_after_a_quantised_stage_has_the_runs_held_out_loss(run, tmp_path):
+def test_an_export_after_a_quantised_stage_has_the_runs_held_out_loss(captions, run, tmp_path):
     store, (trained,) = TokenStore(open_checkpoint(run).manifest["store"]), logged(run, "val_loss")[-1]
     packed, masters = exported(run, tmp_path / "auto"), exported(run, tmp_path / "bf16", "experts=bf16")
     found, other = (held_out_loss(k3train.from_pretrained(folder), store) for folder in (packed, masters))
-    print(trained, found, other)
-    assert abs(found - trained) < 2e-4 < abs(other - trained)
+    assert found == pytest.approx(trained, rel=2**-9)  # the run was in fp32, and the export holds bf16
+    load_initial(masters, trainer := Trainer(recipe_for(captions, tmp_path, "model.mtp=false"), ALONE, torch.float32))
+    read, rows = partial(held_out_batch, store, 128, 1024), held_out_rows(store, 128, 1024)
+    loss, work = trainer.score(stage_batches(trainer.recipe, 1, ALONE, read, rows))
+    assert abs(found - loss / work.labels) < 2e-6 < abs(other - loss / work.labels)
 
     names = json.loads((packed / "model.safetensors.index.json").read_text())["weight_map"]
     assert {name.partition(".")[0] for name in names} == {"language_model", "vision_tower", "mm_projector"}
