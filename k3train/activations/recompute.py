@@ -8,7 +8,7 @@ and its output is saved. The rest of its layer goes by segments.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from k3train.model.attnres import Residuals
 from k3train.model.cache import Cache, Carry
 from k3train.model.head_groups import in_pieces, joined
+from k3train.model.kda import Kda
 from k3train.model.layer import Layer
 from k3train.model.mla import Mla
 from k3train.model.packing import Packing
@@ -46,7 +47,7 @@ def _whole_layer(layer: Layer, residuals: Residuals, packing: Packing) -> Sequen
 
 
 def _compress(layer: Layer, residuals: Residuals, packing: Packing) -> Sequence[Tensor]:
-    mla: Any = layer.mixer
+    mla = cast(Mla, layer.mixer)
     return linears(layer.before_mixer(residuals)[0], [mla.q_down, mla.kv_down], thin=2)
 
 
@@ -105,7 +106,7 @@ def _from_earlier_ranks(layer: Layer, sources: Sequence[Tensor], packing: Packin
         piece = packing.piece(start, stop - start)
         return _sweep(layer, [x[start:stop] for x in sources], piece, size, _carry_only, carry)[1]
 
-    nothing = sources[0].new_zeros(TAPS - 1, len(layer.mixer.conv))
+    nothing = sources[0].new_zeros(TAPS - 1, len(cast(Kda, layer.mixer).conv))
     halo = entering = context.halo(mix(tokens + 1 - TAPS, tokens, Carry(None, nothing)).halo, TAPS - 1)
     with torch.no_grad():
         for start in range(0, tokens, size):

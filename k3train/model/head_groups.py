@@ -56,8 +56,8 @@ def _expanding_again(expanded: Sequence[Tensor], latents: Sequence[Tensor], ups:
 
     def pack(x: Tensor) -> Callable[[], Tensor]:
         (latent, up), view = factors.get(memory_of(x), (x, None)), (x.shape, x.stride(), x.storage_offset())
-        saved = save(latent)
-        return lambda: restore(saved) if up is None else linear(restore(saved), up).as_strided(*view)
+        saved = save(latent[None])  # the policies round only matrices, and the logits must come out the same again
+        return lambda: restore(saved)[0] if up is None else linear(restore(saved)[0], up).as_strided(*view)
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda make: make()):
         yield

@@ -1,6 +1,6 @@
 """Each policy against keeping everything: the gradients, and the memory that it takes."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from k3train.activations import activation_policy, shelves
 from k3train.config.activations import Policy
 from k3train.errors import UserError
 from k3train.model import head_groups
+from k3train.model.attnres import Residuals
 from k3train.model.packing import Packing
 from k3train.ops.rehearsal import rehearsing
 from k3train.parallel.mesh import Mesh
@@ -66,6 +67,19 @@ def test_fp8_moves_each_gradient_by_less_than_3_percent():
     assert_close(same, figures, 0)
     assert_close(offloaded, rounded, 0)
     assert 0.001 < max(map(relative_rms, rounded.values(), exact.values())) < 0.03
+
+
+def test_fp8_leaves_the_inputs_of_attention_exact():
+    """Even where it expands them again, as under context parallelism."""
+
+    def attend(residuals, packing):
+        x = residuals.sources[0]
+        return Residuals(head_groups.latent_attention(x, x, x[:, :8], ups, 2, 2, packing.key_ranges)[0])
+
+    leaf, ups = torch.randn(20, 32, requires_grad=True), [torch.randn(2 * size, 32) for size in (24, 16, 16)]
+    forwards = attend, partial(shelves.Shelves(Policy(fp8=True)).run, attend, True)
+    outputs = (forward(Residuals((leaf + 0,)), Packing.of_rows(1, 20, leaf.device)) for forward in forwards)
+    assert torch.equal(*(torch.autograd.grad(sum(output.sources).sum(), leaf)[0] for output in outputs))
 
 
 def test_attention_runs_once_in_head_groups(monkeypatch):
