@@ -106,6 +106,7 @@ class Slice:
         if side == "peer":
             return peer_micro_batch(replace(peer().SHAPES["k3_slice"], mixers="KKKM"[-layers:]))[1]
         shape = [f"model.layers={layers}", "model.experts=28", "model.block=2", "model.dense_layers=0"]
+        shape += ["model.mtp=false", "model.vision.layers=0"]
         model, weights = K3(load_recipe(["recipe=k3_2p8t", "model.vocab=8192", *shape]).model), {}
         for name, declared in model.declared.items():
             initialise(master := torch.empty(declared.shape, device=CUDA), 0, name, declared.init, 0.02, seed=0)

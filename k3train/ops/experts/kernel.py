@@ -8,7 +8,7 @@ Shapes: T tokens, K experts a token, E experts, L latent width, W an expert's hi
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +19,25 @@ from k3train.ops.experts.groups import Groups, group_pairs, sum_rows
 from k3train.ops.experts.products import activate, activate_backward, multiply
 from k3train.ops.experts.reference import EXACT, Rounding
 from k3train.ops.experts.weight_grads import add_outer_products
+from k3train.ops.fp8 import is_large
 from k3train.ops.grads import add_gradients
 from k3train.ops.mx import FP4, FP8
 from k3train.ops.mx.kernel import rounded
 
-FP8_FROM = 2048  # the least widths for fp8; narrower products gain less than quantising their operands costs
+GATHERED_FROM, GROUPED_FROM = 512, 2048
+
+
+class _Fp8(NamedTuple):
+    """The products that run in fp8. Narrower ones would gain less than quantising their operands costs."""
+
+    gathered: bool  # their left operand has a row for each token
+    grouped: bool  # it has one for each pair
+    outer: bool
+
+    @classmethod
+    def of(cls, latent: int, width: int, device: torch.device) -> "_Fp8":
+        least = min(latent, width) if in_fp8() and card(device).hopper and latent % 16 == width % 16 == 0 else 0
+        return cls(least >= GATHERED_FROM, least >= GROUPED_FROM, least > 0 and is_large(latent, width))
 
 
 def experts(
@@ -53,28 +67,29 @@ class _Experts(torch.autograd.Function):
         gate_ups, downs = _matrices(stacks, rounding)
         x = rounded(x, FP8) if rounding.inputs else x
         groups = group_pairs(chosen, weights, sum(map(len, downs)), pairs)
-        fp8 = in_fp8() and card(x.device).hopper and all(n >= FP8_FROM and n % 16 == 0 for n in downs[0].shape[1:])
-        both, hidden = activate(x, gate_ups, groups, caps, fp8)
+        fp8 = _Fp8.of(*downs[0].shape[1:], x.device)
+        both, hidden = activate(x, gate_ups, groups, caps, fp8.gathered)
         hidden = rounded(hidden, FP8) if rounding.inputs else hidden
         ctx.save_for_backward(x, both, *groups)
         ctx.stacks, ctx.caps, ctx.rounding, ctx.fp8 = stacks, caps, rounding, fp8
-        return sum_rows(multiply(hidden, [down.mT for down in downs], groups, fp8), groups.row_of_pair, weights)
+        return sum_rows(multiply(hidden, [down.mT for down in downs], groups, fp8.grouped), groups.row_of_pair, weights)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        x, both, *routing = ctx.saved_tensors
+        (x, both, *routing), fp8 = ctx.saved_tensors, ctx.fp8
         (gate_ups, downs), groups, d_out = _matrices(ctx.stacks, ctx.rounding), Groups(*routing), d_out.contiguous()
         d_both, weighted_hidden, d_weight_of_row = activate_backward(
-            d_out, downs, both, groups, ctx.caps, ctx.fp8, FP8 if ctx.rounding.inputs else None
+            d_out, downs, both, groups, ctx.caps, fp8.gathered, FP8 if ctx.rounding.inputs else None
         )
         d_weights = sum_rows(d_weight_of_row[:, None], groups.row_of_pair.view(-1, 1)).view_as(groups.row_of_pair)
         d_stacks: list[Tensor | None] = [None] * len(ctx.stacks)
-        d_stacks[1::2] = add_gradients(ctx.stacks[1::2], partial(_add_down, d_out, weighted_hidden, groups))
+        d_stacks[1::2] = add_gradients(ctx.stacks[1::2], partial(_add_down, d_out, weighted_hidden, groups, fp8.outer))
         del weighted_hidden  # the rows of d_x can take its memory
         d_stacks[::2] = add_gradients(
-            ctx.stacks[::2], lambda *totals: add_outer_products([total.mT for total in totals], x, d_both, groups)
+            ctx.stacks[::2],
+            lambda *totals: add_outer_products([total.mT for total in totals], x, d_both, groups, fp8.outer),
         )
-        d_x = sum_rows(multiply(d_both, gate_ups, groups, ctx.fp8), groups.row_of_pair)
+        d_x = sum_rows(multiply(d_both, gate_ups, groups, fp8.grouped), groups.row_of_pair)
         return None, None, None, d_x, d_weights, None, *d_stacks
 
 
@@ -84,5 +99,5 @@ def _matrices(stacks: Sequence[Tensor], rounding: Rounding) -> tuple[Sequence[Te
     return stacks[::2], stacks[1::2]
 
 
-def _add_down(d_out: Tensor, weighted_hidden: Tensor, groups: Groups, *totals: Tensor) -> None:
-    add_outer_products(totals, d_out, weighted_hidden, groups)
+def _add_down(d_out: Tensor, weighted_hidden: Tensor, groups: Groups, fp8: bool, *totals: Tensor) -> None:
+    add_outer_products(totals, d_out, weighted_hidden, groups, fp8)

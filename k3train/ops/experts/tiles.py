@@ -44,6 +44,7 @@ HOPPER = {
         Tiling(64, 32, 4, 3, registers=128),
     ],
     "outer": [Tiling(256, 64, 8, 7), Tiling(128, 64, 4, 5)],
+    "outer in fp8": [Tiling(256, 128, 8, 4)],
 }
 PORTABLE = {
     "activate": [Tiling(64, 32, 8, 3)],

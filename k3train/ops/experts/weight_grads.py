@@ -9,6 +9,7 @@ Shapes: T tokens, E experts, R grouped rows, L latent width, N the rows' width.
 
 from collections.abc import Sequence
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,8 +18,10 @@ from k3train.ops.card import card
 from k3train.ops.experts.access import Blocks, gather, in_blocks, load_block
 from k3train.ops.experts.groups import Groups
 from k3train.ops.experts.tiles import TILE, block_at, tiling_for
+from k3train.ops.fp8 import quantise_columns
 
 SHORTEST_CUT = 8  # tiles; a shorter run would spend its time adding its block to memory
+LONGEST_IN_FP8 = 64  # tiles; the tensor cores keep only some 14 bits of an fp8 product's sum
 
 
 def add_outer_products(
@@ -26,18 +29,39 @@ def add_outer_products(
     x: Tensor,  # [T, L]
     rows: Tensor,  # [R, N], zero where the groups are padded
     groups: Groups,
+    fp8: bool,
 ) -> None:
     """For each row, add the outer product of its token's `x` and the row to its expert's total."""
     experts, latent, width = totals[0].shape
-    tiling, tiles = tiling_for("outer", x.device, width), len(groups.expert_of_tile)
+    tiling, tiles = tiling_for("outer in fp8" if fp8 else "outer", x.device, width), len(groups.expert_of_tile)
     down, across = triton.cdiv(latent, TILE.value), triton.cdiv(width, tiling.columns)
     runs_to_fill_card = card(x.device).processors // (down * across)
     span = max(SHORTEST_CUT, 2 * triton.cdiv(tiles, max(len(totals) * experts, runs_to_fill_card)))
+    span = min(span, LONGEST_IN_FP8) if fp8 else span
     windows = triton.cdiv(tiles, span)
-    operands = x, in_blocks(rows, tiling.step, tiling.columns), groups.token_of_row, groups.expert_of_tile
+    if fp8:
+        x, x_scales = quantise_columns(x, groups.token_of_row, groups.edges[-1:])
+        rows, row_scales = quantise_columns(rows, None, groups.edges[-1:])
+        operands = (
+            in_blocks(x, TILE.value, tiling.step),
+            in_blocks(rows, tiling.columns, tiling.step),
+            x_scales,
+            row_scales,
+        )
+    else:
+        operands = x, in_blocks(rows, tiling.step, tiling.columns), None, None
+    operands += groups.token_of_row, groups.expert_of_tile
     sizes = experts, latent, width, *totals[0].stride()[1:], tiling.step, tiling.columns, down, across
     for total, edges in groups.by_stack(totals):
         _outer[((experts + windows) * down * across,)](total, *operands, edges, span, *sizes, **tiling.options)
+
+
+def add_fp8_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left.T @ right, as if whole tiles of tokens all went to one expert. cuBLAS would round to bf16."""
+    tiles = len(left) // TILE.value
+    index = torch.arange(len(left), dtype=torch.int32, device=left.device)
+    edges = tiles * index[:2]
+    add_outer_products([total[None]], left, right, Groups(index, index, index, index.new_zeros(tiles), edges), True)
 
 
 @triton.jit
@@ -61,8 +85,10 @@ def _find_run(
 @triton.jit(do_not_specialize=["span"], do_not_specialize_on_alignment=["edges"])
 def _outer(
     out: tl.tensor,  # [E, L, N]
-    x: tl.tensor,  # [T, L]
-    rows: "Blocks",  # [R, N]
+    x: "tl.tensor | Blocks",  # [T, L]; in fp8, gathered already and transposed
+    rows: "Blocks",  # [R, N]; in fp8, transposed
+    x_scales: tl.tensor | None,  # [L]
+    row_scales: tl.tensor | None,  # [N]
     token_of_row: tl.tensor,
     expert_of_tile: tl.tensor,
     edges: tl.tensor,
@@ -83,9 +109,13 @@ def _outer(
     down, across = block_at(tl.program_id(0) % (DOWN * ACROSS), DOWN, ACROSS)
     total = tl.zeros([TILE, BLOCK_N], tl.float32)
     for row in range(first * TILE, end * TILE, BLOCK_R):
-        token = tl.load(token_of_row + row + tl.arange(0, BLOCK_R))
-        left = gather(x, token, down * TILE, L, TILE.value)
-        total = tl.dot(left.T, load_block(rows, [row, across * BLOCK_N]), total)
+        if x_scales is None:
+            left = gather(x, tl.load(token_of_row + row + tl.arange(0, BLOCK_R)), down * TILE, L, TILE.value)
+            total = tl.dot(left.T, load_block(rows, [row, across * BLOCK_N]), total)
+        else:
+            total = tl.dot(load_block(x, [down * TILE, row]), load_block(rows, [across * BLOCK_N, row]).T, total)
     i, j = down * TILE + tl.arange(0, TILE)[:, None], across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    if x_scales is not None:
+        total *= tl.load(x_scales + i, i < L) * tl.load(row_scales + j, j < N)
     out += expert.to(tl.int64) * L * N
     tl.atomic_add(out + i * L_STRIDE + j * N_STRIDE, total, (i < L) & (j < N), sem="relaxed")

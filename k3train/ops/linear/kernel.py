@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from k3train.ops import fp8
+from k3train.ops.card import card
 from k3train.ops.dispatch import in_fp8
+from k3train.ops.experts.weight_grads import add_fp8_product
 from k3train.ops.grads import Remade, add_gradients, has_sum
 from k3train.ops.matmul import add_product, wide_product
 
@@ -48,13 +50,13 @@ class Linears(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         weights, thin, dx = ctx.weights, ctx.thin, None
         joined = _joined([grad.to(weights[0].dtype) for grad in grads], thin, 1)
-        for grad, matrix, narrow in zip(
-            joined, (*weights[:-thin], *ctx.joined) if thin else weights, ctx.narrow, strict=True
-        ):
-            dx = _product(grad, matrix.T, narrow, dx)
+        products = zip(joined, (*weights[:-thin], *ctx.joined) if thin else weights, ctx.narrow, strict=True)
+        # fp8 cannot add in its epilogue, so its largest goes first. Then the thinnest: a long sum hides reading dx.
+        for grad, matrix, narrow in sorted(products, key=lambda p: -len(p[1]) if p[2] else len(p[1])):
+            dx = _product(grad, matrix.T, narrow and (dx is None or fp8.is_large(*matrix.shape)), dx)
 
         def weight_grads(x: Tensor) -> list[Tensor | None]:
-            return add_gradients(weights, partial(_add_products, joined, x, thin))
+            return add_gradients(weights, partial(_add_products, joined, x, thin, ctx.narrow))
 
         if ctx.remade:
             ctx.remade.waiting.append(weight_grads)
@@ -76,9 +78,12 @@ def _parts(joined: Tensor, weights: Sequence[Tensor], dim: int) -> Sequence[Tens
     return joined.narrow(dim, 0, sum(sizes)).split(sizes, dim)
 
 
-def _add_products(grads: Sequence[Tensor], x: Tensor, thin: int, *totals: Tensor) -> None:
-    for total, grad in zip(totals[: len(totals) - thin], grads, strict=False):
-        add_product(total, grad.T, x)
+def _add_products(grads: Sequence[Tensor], x: Tensor, thin: int, narrow: Sequence[bool], *totals: Tensor) -> None:
+    for total, grad, eight in zip(totals[: len(totals) - thin], grads, narrow, strict=False):
+        if eight and fp8.is_large(*total.shape) and len(x) and len(x) % 128 == 0 and card(x.device).hopper:
+            add_fp8_product(total, grad, x)
+        else:
+            add_product(total, grad.T, x)
     if thin:
         torch._foreach_add_(totals[-thin:], _parts(wide_product(grads[-1].T, x), totals[-thin:], 0))
 
