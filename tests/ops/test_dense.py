@@ -11,7 +11,7 @@ from k3train.ops.linear import kernel as linear_kernel
 from k3train.ops.linear import reference as linear_reference
 from k3train.ops.muon import kernel as muon_kernel
 from k3train.ops.muon import reference as muon_reference
-from tests.ops.compare import DEVICE, DTYPE, assert_matches, draw, errors, needs_gpu, relative_rms
+from tests.ops.compare import DEVICE, DTYPE, GRADIENT_LIMIT, assert_matches, draw, errors, needs_gpu, relative_rms
 
 
 def test_linears():
@@ -51,6 +51,16 @@ def test_fp8_products():
     assert max(found.values()) < 0.005
 
 
+@needs_gpu
+def test_a_large_matrix_gets_its_gradient_in_fp8():
+    def in_fp8(**given):
+        with forced("fp8"):
+            return linear_kernel.linear(**given)
+
+    found = errors(in_fp8, linear_reference.linear, {"x": draw(8192, 3088), "weight": draw(3104, 3088)})
+    assert all(0.02 < error < 0.045 for error in found.values()), found
+
+
 def test_weight_gradients_add_up_in_the_attached_sum():
     x, weight, total = draw(37, 64), draw(24, 64), torch.ones(24, 64, device=DEVICE)
     attach_sum(weight, total)
@@ -74,6 +84,30 @@ def test_head_loss_in_chunks(path, vocab, monkeypatch):
     labels = torch.randint(vocab, (21,), dtype=torch.int32, device=DEVICE)
     labels[:3] = torch.tensor([-100, 0, vocab - 1])
     assert_matches(chunked, whole, {"x": draw(21, 32), "head": draw(vocab, 32, scale=0.2), "labels": labels})
+
+
+def test_logits_far_above_those_before_them():
+    """The kernel has by then written the earlier ones, at a shift that would overflow."""
+    logits, labels = torch.randn(4, 20_000, device=DEVICE), torch.tensor([5, 9000, 19_999, 5], device=DEVICE)
+    logits[:3, 9000:] += torch.tensor([[100], [21], [-100]], device=DEVICE)
+    logits[3, ::7000] = torch.tensor([10.0, 28, 32])
+    wanted = (logits := logits.to(DTYPE)).float().clone().requires_grad_()
+    (expected := F.cross_entropy(wanted, labels, reduction="none")).sum().backward()
+    with forced("kernel"):
+        losses, factors = loss.cross_entropy_(logits, labels)
+    torch.testing.assert_close(losses, expected)
+    assert all(
+        relative_rms(*rows) < GRADIENT_LIMIT for rows in zip(logits * factors[:, None], wanted.grad, strict=True)
+    )
+
+
+@pytest.mark.parametrize("shape", [(2, 12, 72), (1, 192, 40), (2, 250, 136)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gram(shape, transposed):
+    x = draw(*shape).detach()
+    x, own = x.mT.contiguous().mT if transposed else x, torch.rand(len(x), 1, 1, device=DEVICE)
+    assert_matches(muon_kernel.gram, muon_reference.gram, {"x": x, "gain": own, "shift": 30.0})
+    assert_matches(muon_kernel.gram, muon_reference.gram, {"x": x, "gain": 0.5, "shift": 30 * own})
 
 
 @pytest.mark.parametrize("nesterov", [True, False])

@@ -27,21 +27,31 @@ class HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, head: Tensor, labels: Tensor, differentiate: bool) -> Tensor:
         wide = wide_dtype(x.dtype)
-        losses, dx, dhead = x.new_empty(len(x), dtype=wide), torch.empty_like(x), torch.zeros_like(head, dtype=wide)
+        losses, factors = x.new_empty(2, len(x), dtype=wide)
+        dx, dhead = torch.empty_like(x), torch.zeros_like(head, dtype=wide)
         fitting = max((CPU_LOGITS if x.is_cpu else GPU_LOGITS) // len(head), 1)
         chunk = 1 << (fitting.bit_length() - 1)
         for start in range(0, len(x), chunk):
             rows = slice(start, start + chunk)
             logits = x[rows] @ head.T
-            losses[rows] = cross_entropy_(logits, labels[rows])
+            losses[rows], factors[rows] = cross_entropy_(logits, labels[rows])
             if differentiate:
                 torch.mm(logits, head, out=dx[rows])
-                add_product(dhead, logits.T, x[rows])
-        ctx.save_for_backward(dx, dhead)
+                add_product(dhead, logits.T, _scaled(x[rows], factors[rows]))
+        ctx.save_for_backward(dx, factors, dhead)
         ctx.head = head
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dx, dhead = ctx.saved_tensors
-        return dx * grad, *add_gradients([ctx.head], lambda total: total.addcmul_(dhead, grad)), None, None
+        dx, factors, dhead = ctx.saved_tensors
+        return (
+            _scaled(dx, factors * grad),
+            *add_gradients([ctx.head], lambda total: total.addcmul_(dhead, grad)),
+            None,
+            None,
+        )
+
+
+def _scaled(x: Tensor, factors: Tensor) -> Tensor:
+    return torch.mul(x, factors[:, None], out=torch.empty_like(x))

@@ -5,10 +5,14 @@ from torch import Tensor
 from k3train.ops.precision import widen
 
 
-def cross_entropy_(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each row's loss [T]. The logits [T, vocab] are overwritten with its gradient. Both are 0 for a negative label."""
+def cross_entropy_(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's loss and a factor [T], both 0 for a negative label.
+
+    The logits [T, vocab] are overwritten with what, times the factor, is their gradient.
+    """
     counted, index = labels[:, None] >= 0, labels[:, None].clamp(min=0).long()
-    log_probabilities = widen(logits).log_softmax(1)
-    losses = -log_probabilities.gather(1, index).where(counted, 0)
-    logits.copy_(log_probabilities.exp_().scatter_(1, index, -1, reduce="add").mul_(counted))
-    return losses[:, 0]
+    shifted = widen(logits).sub_(logits.amax(1, keepdim=True))
+    target = shifted.gather(1, index)
+    total = shifted.exp_().sum(1, keepdim=True)
+    logits.copy_(shifted.scatter_add_(1, index, -total))
+    return (total.log() - target).where(counted, 0)[:, 0], (counted / total)[:, 0]

@@ -1,4 +1,4 @@
-"""Muon's elementwise passes in plain torch. All tensors are flat and of one length; `scale` and `lr` are 0-d."""
+"""Muon's passes in plain torch. The elementwise ones take flat tensors of one length; `scale` and `lr` are 0-d."""
 
 from torch import Tensor
 
@@ -8,6 +8,13 @@ def advance(direction: Tensor, momentum: Tensor, grad: Tensor, scale: Tensor, be
     grad = scale * grad
     momentum.mul_(beta).add_(grad)
     direction.copy_(grad + beta * momentum if nesterov else momentum)
+
+
+def gram(x: Tensor, gain: Tensor | float, shift: Tensor | float) -> Tensor:
+    """gain * x @ x.mT + shift * I, for blocks [n, rows, columns]. A tensor [n, 1, 1] gives each its own number."""
+    product = (x @ x.mT).mul_(gain)
+    product.diagonal(dim1=1, dim2=2)[..., None].add_(shift)
+    return product
 
 
 def descend(update: Tensor, master: Tensor, weight: Tensor, lr: Tensor, gain: float, decay: float) -> None:
