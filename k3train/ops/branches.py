@@ -22,8 +22,8 @@ def branching() -> Iterator[None]:
     _pending = deque()
     try:
         yield
-        join()
     finally:
+        join()  # or the end of the recording would fail, and hide the first error
         _pending = None
 
 

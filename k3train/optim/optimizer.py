@@ -13,6 +13,8 @@ from k3train.ops.muon import advance, descend
 from k3train.optim.bucket import Bucket
 from k3train.optim.muon import orthogonalise_
 
+FILLS_CARD = 1 << 27  # elements; a side branch would gain nothing, and it has a pool of memory to itself
+
 
 class Optimizer:
     def __init__(
@@ -24,7 +26,10 @@ class Optimizer:
     def step(self, lr: Tensor, scale: Tensor) -> None:
         """Update masters and compute weights from the summed gradients times `scale`."""
         for lane, bucket in enumerate(self.buckets):
-            aside(partial(self._update, bucket, lr, scale), lane)
+            if len(bucket.master) < FILLS_CARD:
+                aside(partial(self._update, bucket, lr, scale), lane)
+            else:
+                self._update(bucket, lr, scale)
         join()
         self.updates += 1
 

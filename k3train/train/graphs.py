@@ -1,6 +1,7 @@
 """Replays work of a fixed shape as a CUDA graph, which takes the host's launch rate out of the step."""
 
 from collections.abc import Callable, Hashable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -40,8 +41,13 @@ class Graphs:
         # Graphs never overlap and keep nothing between replays, so one pool of memory serves them all.
         pool = next((graph.pool() for graph, _ in self.recorded.values()), None)
         graph, slot = torch.cuda.CUDAGraph(), torch.empty_like(like, device=self.device)
-        recording = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")  # the loader pins memory meanwhile
-        with recording, branching():
+        # The loader's thread pins memory meanwhile.
+        with torch.cuda.graph(graph, pool, _main_branch(), capture_error_mode="thread_local"), branching():
             function(slot)
         self.recorded[key] = graph, slot
         return graph, slot
+
+
+@cache
+def _main_branch() -> torch.cuda.Stream:
+    return torch.cuda.Stream(priority=-1)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 
 from k3train.config.model import ModelConfig
-from k3train.model.packing import Packing
 from k3train.model.stack import K3
-from k3train.model.weights import install
-from k3train.ops.grads import attach_sum
+from k3train.model.vision import Vision
+from k3train.plan.meta import META, meta_batch, on_meta
+from k3train.plan.passes import Pass
 from k3train.train.batches import MicroBatch
 
 
@@ -23,11 +23,10 @@ def compile_ahead(config: ModelConfig, micro: MicroBatch, device: torch.device) 
 
 def rehearse(config: ModelConfig, tokens: int, row: int) -> None:
     """A micro-batch on meta tensors, through enough layers to meet each kind."""
-    model = K3(replace(config, layers=min(config.layers, config.dense_layers + len(config.pattern))))
-    meta, dtypes = torch.device("meta"), {True: torch.float32, False: torch.bfloat16}
-    weights = {name: torch.empty(d.shape, dtype=dtypes[d.role.wide], device=meta) for name, d in model.declared.items()}
-    install(model, weights, meta, torch.float32)
-    for weight in model.parameters():
-        attach_sum(weight, torch.empty_like(weight, dtype=torch.float32))
-    ids = torch.empty(tokens, dtype=torch.int32, device=meta)
-    model(ids, ids, Packing.of(ids, ids.bool(), row, whole_rows=False)).backward()
+    work = Pass(tokens, row)
+    on_meta(model := K3(replace(config, layers=min(config.layers, config.dense_layers + len(config.pattern)))), work)
+    ids, packing = meta_batch(work)
+    model(ids, ids, packing).backward()
+    if config.vision.layers:
+        on_meta(tower := Vision(replace(config.vision, layers=1), config.hidden), work)
+        tower(torch.empty(16, 3, 14, 14, device=META), torch.tensor([[1, 4, 4]])).sum().backward()
