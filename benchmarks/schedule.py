@@ -1,48 +1,57 @@
-"""Runs each case and side in a process of its own."""
+"""Runs each case and side in a process of its own. All compile at once; then each has the card to itself, and ends."""
 
 import multiprocessing
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks.parts import PARTS
 from benchmarks.steps import STEPS
 from benchmarks.timing import Figures, release
 
-CASES = PARTS | STEPS
-WARMING_GIB = 64
+CASES = PARTS | STEPS  # the largest come last, when fewest other processes hold some of the card's memory
+WARMING_GIB = 40
 
 
-def _work(name: str, side: str, turns: Any, kernels: bool) -> Figures:
-    """All processes compile at once, within the card's memory. Then each has the machine to itself."""
-    case, (memory, claiming, warm, alone) = CASES[name], turns
+def measure(jobs: list[tuple[str, str]], kernels: bool) -> dict[tuple[str, str], Figures]:
+    """The figures of each case and side; none for one that failed."""
+    context, workers = multiprocessing.get_context("spawn"), {}
+    memory = context.Semaphore(WARMING_GIB), context.Lock()
+    for job in sorted(jobs, key=lambda job: list(CASES).index(job[0])):
+        mine, theirs = context.Pipe()
+        process = context.Process(target=_work, args=(*job, kernels, theirs, *memory))
+        process.start()
+        theirs.close()
+        workers[job] = process, mine
+    for _, pipe in workers.values():
+        with suppress(EOFError):
+            pipe.recv()
+    results: dict[tuple[str, str], Figures] = {job: {} for job in jobs}
+    for job, (process, pipe) in workers.items():
+        with suppress(EOFError, ConnectionError):
+            pipe.send("your turn")
+            results[job] = pipe.recv()
+            print(*job, results[job], flush=True)
+        process.kill()  # quicker than its own exit
+        process.join()
+    return results
+
+
+def _work(name: str, side: str, kernels: bool, pipe: Connection, memory: Any, claiming: Any) -> None:
+    case = CASES[name]
     try:
+        with claiming:
+            for _ in range(case.warming_gib):
+                memory.acquire()
         try:
-            with claiming:
-                for _ in range(case.warming_gib):
-                    memory.acquire()
             case.warm(side)
         finally:
             release()
             for _ in range(case.warming_gib):
                 memory.release()
-            warm.wait()
-        with alone:
-            try:
-                figures = case.measure(side, kernels)
-            finally:
-                release()
-        print(name, side, figures, flush=True)
-        return figures
+        pipe.send("warm")
+        pipe.recv()
+        pipe.send(case.measure(side, kernels))
     except Exception:
         print(f"{name}, {side}, failed:\n{traceback.format_exc(limit=-4)}", flush=True)
-        return {}
-
-
-def measure(jobs: list[tuple[str, str]], kernels: bool) -> dict[tuple[str, str], Figures]:
-    """The figures of each case and side; none for one that failed."""
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        turns = manager.Semaphore(WARMING_GIB), manager.Lock(), manager.Barrier(len(jobs)), manager.Lock()
-        futures = {job: pool.submit(_work, *job, turns, kernels) for job in reversed(jobs)}
-        return {job: future.result() for job, future in futures.items()}

@@ -5,6 +5,7 @@ import sysconfig
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -17,10 +18,12 @@ from k3train.model.stack import K3
 from k3train.model.weights import initialise, install
 from k3train.ops import dispatch
 from k3train.ops.grads import attach_sum
+from k3train.train.batches import micro_batches
 from k3train.train.loop import steps
 from k3train.train.setup import started
 
 CUDA = torch.device("cuda")
+PEER_TOKENS = 32_768  # of its micro-batch, at which both sides' memory is measured
 
 
 def peer_micro_batch(shape: object) -> tuple[torch.nn.Module, Work]:
@@ -46,7 +49,7 @@ class Step:
     def warm(self, side: str) -> None:
         """Compile on a few layers, which leaves the card's memory to others."""
         if side == "ours":
-            self.train(1, "model.layers=2")
+            self.train(1, "model.layers=2", "run.micro_batch=32768")
             return
         shape = peer().SHAPES[self.recipe]
         peer_micro_batch(replace(shape, mixers="KMKK", block=1))[1]()  # as many AttnRes sources as the whole has
@@ -85,7 +88,9 @@ class Step:
                     print_kernels(f"{self.recipe}, the update", lambda: trainer.update(outcome, lr=0), 12)
                 trainer.graphs.free()
                 trainer.graphs.enabled = False
-                memory = activation_gib(lambda: trainer.gradients(micros[:1]))
+                rows_of_peer = PEER_TOKENS // micros[0].row
+                small = micro_batches(partial(run.loader.batch, count), rows_of_peer, rows_of_peer, run.mesh, cp=1)
+                memory = activation_gib(lambda: trainer.gradients(small))
         rate, mfu = (statistics.median(row[name] for row in rows) for name in ("tokens_per_s", "mfu"))
         batch = run.curriculum.stages[0].batch
         figures = {"ms": 1e3 * batch / rate, "activation GiB": memory, "thousand tokens/s": rate / 1e3, "MFU": mfu}
