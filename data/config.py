@@ -102,7 +102,10 @@ class DataConfig:
         require(0.7 <= self.similarity <= 1, f"similarity={self.similarity} is out of range: use 0.7 to 1.")
         require(self.path != "", "The data path is empty: give a file or a folder of documents.")
         require(
-            not any(re.match(r"\w+://[^/@:]*:[^@]*@", location or "") for location in (self.path, self.held_out_path)),
+            not any(
+                re.match(r"\w+://[^/@:]*:[^@]*@", location or "")
+                for location in (self.path, self.held_out_path, self.media.root)
+            ),
             "The data URI holds a password, which would be saved with the run: give it in the environment instead, "
             "as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for S3.",
         )

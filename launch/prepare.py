@@ -2,13 +2,15 @@
 
     python launch/prepare.py input=books/ output=stores/books
     python launch/prepare.py input='web/*.jsonl.zst' output=stores/web tokenizer=openai-community/gpt2 workers=16
+    python launch/prepare.py input='shards/*.tar' output=stores/captions media.max_patches=4096
 
-input=      a file, folder, glob or URI of Parquet, Arrow, JSONL, text, or Megatron or .npy tokens
+input=      a file, folder, glob or URI of Parquet, Arrow, JSONL, WebDataset tar, text, or Megatron or .npy tokens
 output=     the store's folder; train on it with data.path=
 tokenizer=  bytes (the default), bpe:SIZE, or a tokenizer.json or K3's tiktoken.model by path or hub name
 workers=    local processes (default: one per core), or ray=ADDRESS for a cluster
 
-docs/data.md is the manual. Every `data.` setting in docs/settings.md works here, without the prefix.
+docs/data.md is the manual, and docs/media.md that of images and video. Every `data.` setting in docs/settings.md
+works here, without the prefix.
 """
 
 import os

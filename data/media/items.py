@@ -5,7 +5,9 @@
 with one placeholder for each 2 x 2 patches of a frame. No row starts or ends inside one.
 """
 
+import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,9 @@ import pyarrow as pa
 
 from k3train.data.arrays import bounds, owners, ranges
 from k3train.data.media import pixels
+from k3train.data.media.libraries import require_decoder
 from k3train.data.media.pixels import MERGE, Grid, Size
+from k3train.errors import require
 
 PICTURE = {
     "offset": pa.int64(),
@@ -59,10 +63,12 @@ def placeholders(grid: Grid) -> int:
     return grid[1] * grid[2] // MERGE**2
 
 
-class Picture(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Picture:
     """Where an item's pixels are: an image file for each frame, or one H.264 stream, end to end from `offset`."""
 
     path: str
+    modified: int
     offset: int
     files: list[int]
     is_h264: bool
@@ -80,7 +86,10 @@ class Picture(NamedTuple):
 
     def read(self) -> list[np.ndarray]:
         """Each frame, as [height, width, 3] uint8."""
+        require_decoder(self.is_h264)
         with Path(self.path).open("rb") as file:
+            is_same = os.fstat(file.fileno()).st_mtime_ns == self.modified
+            require(is_same, f"{self.path} has changed while it was being read: start the run again.")
             file.seek(self.offset)
             files = [file.read(size) for size in self.files]
         if self.is_h264:
@@ -93,11 +102,24 @@ class Picture(NamedTuple):
         return pixels.patches(self.read())
 
 
+def stamped(path: Path) -> tuple[str, int]:
+    return str(path.absolute()), path.stat().st_mtime_ns
+
+
+def pictures_of(table: pa.Table, rows: np.ndarray, file: tuple[str, int]) -> list[Picture]:
+    columns = table.select(list(PICTURE)).take(rows).to_pydict().values()
+    return [Picture(*file, *values) for values in zip(*columns, strict=True)]
+
+
 class Media:
     """The items of a store, in the order of its tokens."""
 
     def __init__(self, table: pa.Table, path: Path, markers: Markers) -> None:
-        self.markers, self._path, self._pictures = markers, str(path.absolute()), table.select(list(PICTURE))
+        self.markers, self._table, self._file = (
+            markers,
+            table.combine_chunks(),
+            stamped(path),
+        )  # or else each `take` would
         self.starts, self.sizes = table["start"].to_numpy(), table["size"].to_numpy()
         self.stops = self.starts + self.sizes
 
@@ -133,8 +155,7 @@ class Media:
         """Those of a row that is made of these runs."""
         run, items = self._inside(starts, sizes)
         ends = self.stops[items] - 1 + (bounds(sizes)[:-1] - starts)[run]
-        columns = self._pictures.take(items).to_pydict().values()
-        pictures = [Picture(self._path, *values) for values in zip(*columns, strict=True)]
+        pictures = pictures_of(self._table, items, self._file)
         return [
             Item(row, end - placeholders(p.grid), p.grid, p) for end, p in zip(ends.tolist(), pictures, strict=True)
         ]

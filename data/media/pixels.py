@@ -54,7 +54,7 @@ def upright(image: "Image") -> "Image":
         white = 65535 if ";16" in image.mode else next((top for top in (1, 255) if values.max() <= top), 65535)
         image = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), 0, "RGB")
+        image = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply(image)
     mode = "RGBA" if image.has_transparency_data else "RGB"
     return image if image.mode == mode else image.convert(mode)
 

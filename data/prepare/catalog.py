@@ -118,10 +118,11 @@ class Catalog:
                     shutil.rmtree(self.shards[shard].folder)
                 reason = Counter(row["reason"] for _, row in rows).most_common(1)[0][0]
                 detail = next(row["detail"] for _, row in rows if row["reason"] == reason)
-                fix = "Set media.filters=[] to keep them, or" if reason == STATIC else "Mend that, or set"
+                fix = "media.filters=[] to keep them" if reason == STATIC else "media.columns=[] to read the text alone"
                 raise UserError(
                     f"{len(rows)} of {seen[source]} images and videos of source {self.source_names[source]!r} are "
-                    f"lost, mostly as {reason!r}. The first is {detail}. {fix} max_removed=1 to accept the loss."
+                    f"lost, mostly as {reason!r}. The first is {detail}. Mend that, or set {fix}, or "
+                    "max_removed=1 to accept the loss."
                 )
 
     def check_losses(self, config: DataConfig) -> None:

@@ -25,11 +25,12 @@ FORMATS = {
     ".ndjson": "jsonl",
     ".npy": "npy",
 }
-RECORDS_OR_TEXT = {".json": "jsonl", ".tar": "tar"}
+RECORDS_OR_TEXT = {".json": "jsonl", ".tar": "tar", ".tgz": "tar"}
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ogv", ".flv", ".wmv", ".m2ts")
-MEDIA_SUFFIXES = IMAGE_SUFFIXES + VIDEO_SUFFIXES
-COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+MEDIA_SUFFIXES = IMAGE_SUFFIXES + VIDEO_SUFFIXES + (".heic", ".heif", ".jxl")
+"""The last are not decoded. They are here to be reported, and not passed over."""
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 DATASET_NOTES = re.compile(r"(README|LICEN[CS]E).*|[A-Z_]+\.md|(dataset_\w+|state)\.json|_SUCCESS")
 LOCK = ".k3train-lock"
 """Marks a folder as a token store, finished or not."""
@@ -46,12 +47,13 @@ class File(NamedTuple):
 
     @property
     def compression(self) -> str | None:
-        return COMPRESSIONS.get(PurePosixPath(self.name.lower()).suffix)
+        suffix = PurePosixPath(self.name.lower()).suffix
+        return "gzip" if (self.format, suffix) == ("tar", ".tgz") else COMPRESSIONS.get(suffix)
 
     @property
     def suffix(self) -> str:
         path = PurePosixPath(self.name.lower())
-        return ".tar" if path.suffix == ".tgz" else (path.with_suffix("") if self.compression else path).suffix
+        return (path.with_suffix("") if self.compression else path).suffix
 
     @property
     def stem(self) -> str:
@@ -80,11 +82,14 @@ def find_input(location: str, format: str) -> Input:
     return Input(filesystem, [file._replace(source=_source(file)) for file in files], notes)
 
 
-def _list(location: str) -> tuple[fs.FileSystem, list[File]]:
+def locate(location: str) -> tuple[fs.FileSystem, str]:
     if "://" in location:
-        filesystem, path = fs.FileSystem.from_uri(location)
-    else:
-        filesystem, path = fs.LocalFileSystem(), os.path.abspath(Path(location).expanduser())  # noqa: PTH100
+        return fs.FileSystem.from_uri(location)
+    return fs.LocalFileSystem(), os.path.abspath(Path(location).expanduser())  # noqa: PTH100
+
+
+def _list(location: str) -> tuple[fs.FileSystem, list[File]]:
+    filesystem, path = locate(location)
     found, root, pattern = filesystem.get_file_info(path), path.rstrip("/"), "**"
     if found.is_file:
         return filesystem, [File(path, found.base_name, found.size, found.mtime_ns)]

@@ -22,7 +22,7 @@ SMALLEST_PART, LARGEST_PART = 16 << 20, 256 << 20
 TEXT_FORMATS = ("text", "repositories", "samples")
 MEDIA_WORK = 32 << 20
 """A part that names images or videos is at least as much work as this much text."""
-SNIFFED = 1 << 16
+SNIFFED, IMAGES_PER_PART = 1 << 16, 128
 
 
 class Part(NamedTuple):
@@ -100,7 +100,8 @@ def _divide_file(filesystem: fs.FileSystem, file: File, limit: int, config: Data
         keys = {key.decode() for key in NAMES_MEDIA.findall(head)}
         name_unread(file, keys, config)
         if keys := keys & set(media_columns(file, config)):  # a line is then an image's work, or a video's
-            limit, least = max(min(limit, file.size // 256), 256 if "video" in str(keys) else 1 << 14), MEDIA_WORK
+            fewest = len(head) // (head.count(b"\n") + 1) * (1 if "video" in str(keys) else IMAGES_PER_PART)
+            limit, least = min(limit, max(file.size // 256, fewest + 1)), MEDIA_WORK
         if not file.compression and encoding_of(filesystem, file, config).startswith("utf-8"):
             starts = range(0, file.size, limit)
             return [Part(filesystem, [file], max(min(limit, file.size - at), least), at, at + limit) for at in starts]

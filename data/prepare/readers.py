@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from k3train.data.config import DataConfig
 from k3train.data.prepare.inputs import File, repositories
 from k3train.data.prepare.media.attachments import Record
-from k3train.data.prepare.media.records import OTHER_TEXT_COLUMNS, has_media
+from k3train.data.prepare.media.records import OTHER_TEXT_COLUMNS, is_multimodal
 from k3train.data.prepare.media.rendered import render
 from k3train.data.prepare.media.samples import read_folder, read_tar
 from k3train.data.prepare.media.tables import media_columns, row_record
@@ -177,7 +177,7 @@ def _json_record(line: bytes, media: list[str], part: Part, config: DataConfig) 
         record = json.loads(decoded, strict=False)
         if not isinstance(record, dict):
             return {"source": file.source, "problem": "not a JSON object (JSONL has one object on each line)"}
-        if has_media(record, media, config):
+        if is_multimodal(record, media, config):
             return row_record(record, media, part.filesystem, file, config)
         name, source, text = (record.get(key) for key in (config.id_column, config.source_column, config.text_column))
         source = file.source if source is None else source

@@ -42,6 +42,7 @@ def numbered_media(folder, documents, held_out=0):
         for start, size in zip(starts.tolist(), sizes.tolist(), strict=True)
     ]
     store.write_table(folder / store.ITEMS, pa.Table.from_pylist(rows, ITEMS_SCHEMA))
+    (folder / store.PICTURES).touch()
     markers = dict.fromkeys(["begin", "content", "pad", "end"], -1)
     (folder / store.MANIFEST).write_text(json.dumps(text.manifest | {"version": 2, "markers": markers}))
     return TokenStore(folder)

@@ -10,6 +10,7 @@ from itertools import zip_longest
 from typing import IO, Any, NamedTuple
 
 from k3train.data.config import DataConfig, MediaConfig
+from k3train.data.media.libraries import require_decoder
 from k3train.data.prepare.inputs import VIDEO_SUFFIXES
 from k3train.data.prepare.media.attachments import CORRUPT, MISSING, Attachment, Clip, Loss, Record
 
@@ -26,10 +27,11 @@ class Reference(NamedTuple):
     is_video: bool
 
 
-def has_media(fields: dict[str, Any], columns: Iterable[str], config: DataConfig) -> bool:
-    """Or a list of texts, which is how a table of interleaved documents gives one without media."""
-    is_interleaved = bool(columns) and isinstance(_text_of(fields, config), list)
-    return is_interleaved or any(fields.get(name) not in (None, "", []) for name in columns)
+def is_multimodal(fields: dict[str, Any], columns: list[str], config: DataConfig) -> bool:
+    """Whether a record has media, or is laid out as if it might."""
+    text = _text_of(fields, config)
+    has_parts = isinstance(text, list) and any(isinstance(part, dict) for part in text)
+    return any(name in fields for name in columns) or bool(columns and has_parts)
 
 
 def arrange(fields: dict[str, Any], columns: list[str], config: DataConfig) -> list[str | Reference]:
@@ -37,13 +39,15 @@ def arrange(fields: dict[str, Any], columns: list[str], config: DataConfig) -> l
     if not any(name in fields for name in (config.text_column, *OTHER_TEXT_COLUMNS)):
         raise ValueError(f"no text under {config.text_column!r} (text_column may be any of {list(fields)})")
     text, lists = _text_of(fields, config), [_references(fields, name) for name in columns]
+    if text is None and not any(map(any, lists)):
+        raise ValueError("no text")
     if not isinstance(text, list):
         return _placed(text or "", [found for row in lists for found in row if found])
     parts: list[str | Reference] = []
     for *media, piece in zip_longest(*lists, text):  # parallel lists, with nulls where the other has its turn
         parts += filter(None, media)
         if isinstance(piece, dict):
-            has_any = has_media(piece, columns, config)
+            has_any = any(piece.get(name) for name in columns)
             parts += arrange(({config.text_column: None} if has_any else {}) | piece, columns, config)
         else:
             parts += _placed(piece or "", [])
@@ -61,19 +65,25 @@ def to_record(
             text += b"\n" * follows_text + part.encode()
         follows_text = isinstance(part, str)
     name, given = (fields.get(column) for column in (config.id_column, config.source_column))
-    labels = (None if name is None else str(name), source if given is None else str(given))
-    f"{labels[0]}{labels[1]}".encode()  # JSON can spell half a character
-    return Record(*labels, bytes(text), media)
+    name, source = None if name is None else _printable(name), source if given is None else _printable(given)
+    return Record(name, source, bytes(text), media)
+
+
+def _printable(value: Any) -> str:
+    """JSON can spell half a character."""
+    return str(value).encode(errors="replace").decode()
 
 
 def _text_of(fields: dict[str, Any], config: DataConfig) -> Any:
-    return next((fields[name] for name in (config.text_column, *OTHER_TEXT_COLUMNS) if fields.get(name)), None)
+    found = (fields[name] for name in (config.text_column, *OTHER_TEXT_COLUMNS) if fields.get(name))
+    return next(found, fields.get(config.text_column))
 
 
 def _references(fields: dict[str, Any], column: str) -> list[Reference | None]:
     value, is_video = fields.get(column), "video" in column or f".{column}" in VIDEO_SUFFIXES
     is_frames = column == "video" and isinstance(value, list) and not any(map(_is_video, value))
     values = value if isinstance(value, list) and not is_frames else [value]
+    values = [None if isinstance(each, int | float) else each for each in values]  # a flag or a count
     return [Reference(each, is_video or _is_video(each)) if each else None for each in values]
 
 
@@ -100,14 +110,15 @@ def _name(value: Any) -> str:
     value = value[0] if isinstance(value, list) and value else value
     value = value.get("path") if isinstance(value, dict) else value
     is_path = isinstance(value, str) and not value.startswith("data:")
-    return value[:200].encode(errors="replace").decode() if is_path else "embedded media"
+    return _printable(value[:200]) if is_path else "embedded media"
 
 
 def _load(reference: Reference, find: Finder, config: MediaConfig) -> Iterator[Clip | Loss]:
-    from k3train.data.prepare.media.images import load_image
-
     value = reference.value
-    if not reference.is_video and not isinstance(value, list):
+    require_decoder(is_video := reference.is_video or isinstance(value, list))
+    if not is_video:
+        from k3train.data.prepare.media.images import load_image
+
         return load_image(partial(_open, value, find), config)
 
     from k3train.data.prepare.media.video import load_frames, load_video

@@ -11,6 +11,7 @@ from functools import cache
 
 import numpy as np
 
+from k3train.data.media.libraries import require_decoder
 from k3train.data.media.pixels import CLIP_FRAMES, PATCH
 from k3train.data.prepare.media.attachments import Attachment, Clip, Record
 
@@ -24,6 +25,7 @@ BYTES_PER_CHARACTER = 8
 
 def render(name: str, source: str, text: bytes) -> Iterator[Record]:
     """A file's documents, each of two to four snippets."""
+    require_decoder(video=False)
     text, rng = re.sub(rb"[^!-~]+", b" ", text), random.Random(name)
     start = 0
     while len(text) - start >= 4 * max(lines * width for lines, width in LAYOUTS):

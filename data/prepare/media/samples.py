@@ -8,7 +8,7 @@ import shutil
 import tarfile
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import IO, Any
@@ -31,6 +31,7 @@ def read_folder(part: Part, config: DataConfig) -> Iterator[Record | dict[str, A
 def read_tar(part: Part, config: DataConfig) -> Iterator[Record | dict[str, Any]]:
     """A sample's files need not follow each other, so a compressed tar is first inflated into one nameless file."""
     file = part.files[0]
+    stream: IO[bytes]
     with ExitStack() as stack:
         if file.compression:
             stream = stack.enter_context(tempfile.TemporaryFile())
@@ -66,7 +67,7 @@ def _member(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
     raise Loss(MISSING, "it is a link or a device, and not a file in the tar")
 
 
-def _sample(key: str, members: dict[str, Opener], file: File, config: DataConfig) -> Record | dict[str, Any]:
+def _sample(key: str, members: Mapping[str, Opener], file: File, config: DataConfig) -> Record | dict[str, Any]:
     names = sorted(members, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
     texts, notes, media = (
         [name for name in names if name.lower().endswith(suffixes)]

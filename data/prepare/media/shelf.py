@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from k3train.data.media.items import PICTURE, Markers, Picture, placeholders
+from k3train.data.media.items import PICTURE, Markers, Picture, pictures_of, placeholders, stamped
 from k3train.data.media.pixels import grid_of
 from k3train.data.prepare.media.attachments import Attachment, Clip, Loss
 from k3train.data.prepare.tokenizer import Tokenizer
@@ -41,7 +41,7 @@ class Shelf:
         return read_table(self.folder / "files.arrow") if self.path.exists() else FILES.empty_table()
 
     def pictures(self, items: pa.Table) -> list[Picture]:
-        return [Picture(str(self.path), **row) for row in items.select(list(PICTURE)).to_pylist()]
+        return pictures_of(items, np.arange(len(items)), stamped(self.path))
 
 
 class ShelfWriter:

@@ -1,7 +1,6 @@
 """Media in JSONL, Parquet and Arrow files: which columns hold it, and the files that they name."""
 
 import json
-import os
 import posixpath
 import re
 import sys
@@ -13,7 +12,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from k3train.data.config import DataConfig
-from k3train.data.prepare.inputs import MEDIA_SUFFIXES, File
+from k3train.data.prepare.inputs import MEDIA_SUFFIXES, File, locate
 from k3train.data.prepare.media.attachments import MISSING, Loss, Record
 from k3train.data.prepare.media.records import arrange, to_record
 
@@ -53,10 +52,10 @@ def row_record(
 def _find(filesystem: fs.FileSystem, file: File, root: str | None, name: str) -> IO[bytes]:
     """A record may come from anyone, so it cannot draw just any picture on this machine into the store."""
     if "://" in name:
-        raise Loss(MISSING, "addresses are not fetched: download it, or set media.columns=[] to read the text alone")
+        raise Loss(MISSING, "an address is not fetched, so download it first")
     starts = [posixpath.dirname(file.path), file.path.removesuffix(file.name)]
     if root:
-        filesystem, root = fs.FileSystem.from_uri(root if "://" in root else os.path.abspath(os.path.expanduser(root)))  # noqa: PTH100, PTH111
+        filesystem, root = locate(root)
         starts = [root, *starts]
     root = posixpath.normpath(root or starts[-1]).rstrip("/") + "/"
     paths = [posixpath.normpath(posixpath.join(start, name.replace("\\", "/"))) for start in starts]

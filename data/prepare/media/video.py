@@ -93,10 +93,9 @@ def _sampled(container: av.container.InputContainer, config: MediaConfig) -> Ite
         time = stamp if stamp >= time else time + 1 / rate  # a clock that starts again, as in joined recordings
         if tick < (tick := math.floor((time + 1e-3) * config.fps)):  # some containers round to the millisecond
             turns = round(frame.rotation / 90)
-            order = -1 if turns % 2 else 1
-            original = (max(round(frame.width * (stream.sample_aspect_ratio or 1)), 1), frame.height)[::order]
+            original = _turned((max(round(frame.width * (stream.sample_aspect_ratio or 1)), 1), frame.height), turns)
             size = size or _frame_size(original, seconds * min(rate, config.fps), config)
-            width, height = size[::order]
+            width, height = _turned(size, turns)
             rgb = frame.to_ndarray(width=width, height=height, format="rgb24", interpolation="BICUBIC")
             yield Frame(time, np.ascontiguousarray(np.rot90(rgb, turns)), original)
 
@@ -106,7 +105,7 @@ def _decoded(
 ) -> Iterator[av.VideoFrame]:
     """Every frame. A file that was cut off decodes without an error, but ends before its header says."""
     stream.codec_context.thread_count = 1
-    stream.codec_context.options = {"err_detect": "crccheck+explode", "max_pixels": str(config.max_pixels)}
+    stream.codec_context.options = {"max_pixels": str(config.max_pixels)}
     end = 0.0
     for packet in container.demux():
         if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -121,6 +120,10 @@ def _decoded(
         promised = float(stream.frames * (stream.time_base or 0))
     if end < promised - max(MISSING_SECONDS, 2 / (stream.guessed_rate or 25)):
         raise Loss(CORRUPT, f"it is cut off at {_clock(end)} of {_clock(promised)}")
+
+
+def _turned(size: Size, turns: int) -> Size:
+    return size[::-1] if turns % 2 else size
 
 
 def _frame_size(size: Size, frames: float, config: MediaConfig) -> Size:
