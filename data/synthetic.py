@@ -20,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from k3train.data.arrays import bounds, flatten
+from k3train.data.config import SHORTEST_TASK
 from k3train.data.store import Split, TokenStore
 
 MOST_NOTES = 512
@@ -71,6 +72,10 @@ def _sums(count: int, rng: np.random.Generator) -> tuple[Notes, Questions]:
     return notes, [(f"box {box}?", str(total)) for box, total in zip(boxes, amounts.sum(axis=0), strict=True)]
 
 
+def _recalls(length: int) -> int:
+    return min(length // TOKENS_PER_RECALL, MOST_RECALLS)
+
+
 SCATTERED: dict[str, Callable[[int, np.random.Generator], tuple[Notes, Questions]]] = {
     "needles": _needles,
     "chains": _chains,
@@ -91,7 +96,7 @@ class Tasks:
     def sample(self, task: str, length: int, rng: np.random.Generator) -> Sample:
         count = min(max(length // TOKENS_PER_NOTE, 2), MOST_NOTES)
         if task == "recall":
-            return self._recall(min(length // TOKENS_PER_RECALL, MOST_RECALLS), length, rng)
+            return self._recall(length, rng)
         if task == "reorder":
             return self._reorder(min(max(count // 4, 3), 64), length, rng)
         groups, questions = SCATTERED[task](count, rng)
@@ -103,20 +108,29 @@ class Tasks:
         first_notes = np.unique(order % len(questions), return_index=True)[1]
         return self._document([body, ending], answers, starts[first_notes[asked]])
 
-    def _recall(self, count: int, length: int, rng: np.random.Generator) -> Sample:
+    def _recall(self, length: int, rng: np.random.Generator) -> Sample:
+        """A long training row opens with a short quiz of its own, so that questions do not only come late."""
+        keys, opening = rng.choice(26**3, (2, _recalls(length)), replace=False), []
+        if not self.held_out and length >= 4 * SHORTEST_TASK:
+            short = SHORTEST_TASK << int(rng.integers((length // (4 * SHORTEST_TASK)).bit_length()))
+            opening = self._quiz(keys[1], short, rng)[0]
+        before = sum(map(len, opening))
+        pieces, answers, evidence = self._quiz(keys[0], length - before, rng)
+        return self._document([*opening, *pieces], before + answers, before + evidence)
+
+    def _quiz(self, keys: np.ndarray, length: int, rng: np.random.Generator) -> tuple[list, np.ndarray, np.ndarray]:
         """Made as one array, since a small model on a GPU takes ten thousand short rows a second."""
         letters, form = self._recall_tokens
-        # Training rows trade up to 7/8 of their notes for repeated questions. Learning starts on those easy rows.
-        repeats = 0 if self.held_out else count - max(count >> int(rng.integers(4)), 1)
-        count -= repeats
+        # Training trades up to 7/8 of the notes for repeated questions. Learning starts on those easy rows.
+        count = _recalls(length) if self.held_out else max(_recalls(length) >> int(rng.integers(4)), 1)
         notes, key, value = np.tile(form, (count, 1)), slice(2, 5), slice(6, 9)
-        notes[:, key] = letters[26 + rng.choice(26**3, count, replace=False)[:, None] // [26**2, 26, 1] % 26]
+        notes[:, key] = letters[26 + keys[:count, None] // [26**2, 26, 1] % 26]
         notes[:, value] = letters[rng.integers(26, size=(count, 3))]
-        asked = rng.permutation(count)
-        questions = notes[np.concatenate([asked, rng.integers(count, size=2 * repeats)]), :-1]
+        asked, again = rng.permutation(count), rng.integers(count, size=2 * (_recalls(length) - count))
+        questions = notes[np.concatenate([asked, again]), :-1]
         body, starts = self._weave(notes.ravel(), np.full(count, len(form)), length - questions.size, rng)
         answers = 1 + len(body) + questions.shape[1] * np.arange(count)[:, None] + [key.stop, value.stop]
-        return self._document([body, questions.ravel()], answers, starts[asked])
+        return [body, questions.ravel()], answers, starts[asked]
 
     @cached_property
     def _recall_tokens(self) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,8 @@ LOSS, RETRIEVAL = "loss.png", "retrieval.png"
 
 
 def draw(scores: dict[str, Any], folder: Path) -> None:
-    sources = sorted(scores["sources"], key=lambda source: -source["tokens"])[:MOST_SOURCES][::-1]
+    with_text = (source for source in scores["sources"] if source["bits_per_byte"] is not None)
+    sources = sorted(with_text, key=lambda source: -source["tokens"])[:MOST_SOURCES][::-1]
     with plots.panels(2, size=(4.8, max(3.0, len(sources) / 5))) as (by_source, by_position):
         bars = by_source.barh(range(len(sources)), [source["bits_per_byte"] for source in sources])
         by_source.set_yticks(range(len(sources)), [source["source"][:40] for source in sources])

@@ -17,7 +17,7 @@ from k3train.evaluate.trained import Trained
 class Loss(NamedTuple):
     tokens: int
     loss: float  # nats a token
-    bits_per_byte: float
+    bits_per_byte: float | None  # None where the labels stand for no text
 
 
 class HeldOut(NamedTuple):
@@ -59,7 +59,7 @@ class HeldOut(NamedTuple):
             groups, sizes = group_of(part)[counted], self.store.vocabulary.token_bytes[part.batch.labels[counted]]
             sums += [np.bincount(groups, weights, count) for weights in (None, part.losses[counted], sizes)]
         return {
-            group: Loss(int(labels), nats / labels, nats / math.log(2) / max(text_bytes, 1))
+            group: Loss(int(labels), nats / labels, nats / math.log(2) / text_bytes if text_bytes else None)
             for group, (labels, nats, text_bytes) in enumerate(sums.T.tolist())
             if labels
         }

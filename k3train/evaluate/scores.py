@@ -8,7 +8,7 @@ from typing import Any
 
 from k3train.config.evaluate import LONGEST, EvaluateConfig
 from k3train.config.recipe import EvalConfig
-from k3train.data import TokenStore, prepare_store
+from k3train.data import TokenStore, held_out_rows, prepare_store
 from k3train.data.config import SHORTEST_TASK
 from k3train.data.store import is_store
 from k3train.data.synthetic import Tasks
@@ -30,6 +30,7 @@ def evaluate(config: EvaluateConfig) -> None:
     require(0 < length <= LONGEST, f"{trained.folder} gives no row length of up to {LONGEST:,}: add length=.")
     tokens = config.tokens or (trained.recipe and trained.recipe.eval.tokens) or EvalConfig.tokens
     text = HeldOut(trained, _store(config, trained), length, tokens)
+    require(held_out_rows(text.store, length, tokens), "No held-out document fits whole: raise length= or tokens=.")
     output = _output(config, trained)
     scores = {
         "version": VERSION,
@@ -49,7 +50,8 @@ def evaluate(config: EvaluateConfig) -> None:
 
 def _losses(text: HeldOut) -> dict[str, Any]:
     def shown(name: str, loss: Loss) -> dict[str, Any]:
-        print(f"{name:32}{loss.tokens:12,}{loss.loss:9.4f}{loss.bits_per_byte:15.4f}", flush=True)
+        bits = "-" if loss.bits_per_byte is None else f"{loss.bits_per_byte:.4f}"
+        print(f"{name:32}{loss.tokens:12,}{loss.loss:9.4f}{bits:>15}", flush=True)
         return loss._asdict()
 
     print(f"{f'Held-out text, rows of {text.length:,}':32}{'tokens':>12}{'loss':>9}{'bits per byte':>15}")

@@ -47,5 +47,5 @@ def _score(trained: Trained, batch: Batch) -> tuple[Tensor, Tensor]:
     for x, wanted in zip(features.split(chunk), labels.split(chunk), strict=True):
         logits = x @ model.head.T
         correct.append(logits.argmax(1) == wanted)
-        losses.append(cross_entropy_(logits, wanted))
+        losses.append(cross_entropy_(logits, wanted)[0])
     return torch.cat(losses), torch.cat(correct)

@@ -16,6 +16,7 @@ from k3train.data.prepare.tokenizer_files import JSON_FILE, TIKTOKEN_FILE
 from k3train.data.store import TokenStore
 from k3train.data.vocabulary import Vocabulary
 from k3train.errors import require
+from k3train.model.counts import count
 from k3train.model.moe import RoutedExperts
 from k3train.model.pretrained import Part, filled, released_config, released_weights
 from k3train.model.released import CONFIG
@@ -24,9 +25,9 @@ from k3train.model.vision import Vision
 from k3train.ops.dispatch import path_for
 from k3train.ops.experts import Rounding
 from k3train.parallel.mesh import pick_device
+from k3train.plan.machines import GIB, compute_dtype, this_machine
 from k3train.train.checkpoint import open_checkpoint
 from k3train.train.saved_weights import longest_row, saved_config, saved_recipe, saved_store, saved_weights
-from k3train.train.setup import DTYPES
 
 if TYPE_CHECKING:
     from k3train.data.prepare.tokenizer import Tokenizer
@@ -40,13 +41,19 @@ class Trained:
         self.checkpoint = None if exported else open_checkpoint(self.folder, settings.step)
         self.config: ModelConfig = saved_config(self.checkpoint) if self.checkpoint else released_config(self.folder)
         self.device = pick_device(settings.run.device)
-        self.dtype = DTYPES.get(settings.precision, torch.bfloat16 if self.device.type == "cuda" else torch.float32)
+        self.dtype = compute_dtype(settings.precision, on_gpu=self.device.type == "cuda")
 
     @cached_property
     def model(self) -> K3:
         """In evaluation mode, with no gradients."""
         if path_for(self.device, self.dtype) != "reference":
             self.config.check_kernel_limits()
+        needed, machine = count(self.config.released).parameters * self.dtype.itemsize, this_machine(self.device)
+        require(
+            needed < machine.memory,
+            f"This model's weights need {needed / GIB:,.0f} GiB, and one {machine.name} has "
+            f"{machine.memory / GIB:,.0f}: use a larger device, or an inference engine on the exported folder.",
+        )
         model = self._filled(K3(self.config.released))
         for module in model.modules():
             if isinstance(module, RoutedExperts):  # as training scores it, and as an MXFP4 export computes

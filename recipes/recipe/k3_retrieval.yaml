@@ -5,4 +5,4 @@ defaults:
   - /curriculum: k3_retrieval
   - _self_
 
-optim: {lr: 4e-3, schedule: wsd, warmup: 0.02}
+optim: {lr: 8e-3, schedule: wsd, warmup: 0.02}

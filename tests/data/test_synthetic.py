@@ -70,10 +70,11 @@ def test_each_recall_is_asked_for_the_first_time_and_answered_by_one_note(store,
         tokens, spans, _ = Tasks(store, split).sample("recall", length, np.random.default_rng(seed))
         notes = re.findall(r"\[([A-Z]{3})( [a-z]{3})\]", decode(tokens[: spans[0, 0]]).decode())
         asked = [(decode(tokens[a - 3 : a]).decode(), decode(tokens[a:b]).decode()) for a, b in spans]
-        assert sorted(asked) == sorted(dict(notes).items())
-        counts.add(len(notes))
-    assert max(counts) == min(length // 32, 256)
-    assert (len(counts) == 1) == (split == "held_out")
+        assert sorted(asked) == sorted(note for note, times in Counter(notes).items() if times == 1)
+        assert len(dict(notes)) == len(set(notes))
+        assert (len(notes) > len(asked)) == (split == "train" and length >= 512)  # an opening quiz
+        counts.add(len(asked))
+    assert counts == {min(length // 32, 256)} if split == "held_out" else len(counts) > 2
 
 
 @pytest.mark.parametrize("task", ["needles", "chains", "sums", "recall"])
