@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k3train.config.recipe import RunConfig
 from k3train.config.trained import TrainedConfig, TrainedRun
 from k3train.data import held_out_batch, held_out_rows
 from k3train.errors import require
@@ -24,6 +25,7 @@ from k3train.parallel.mesh import Mesh
 from k3train.report.config import ReportConfig
 from k3train.train.batches import micro_batches
 from k3train.train.checkpoint import open_checkpoint
+from k3train.train.encoder import encoded
 from k3train.train.saved_weights import saved_config
 
 TOKENS, LONGEST_ROW = 2048, 256
@@ -47,20 +49,21 @@ def measure(config: ReportConfig) -> Depth:
     assert trained.checkpoint and trained.store and trained.longest_row
     require(trained.store.held_out_tokens, "The run's token store has no held-out text.")
     text = trained.store, min(trained.longest_row, LONGEST_ROW), TOKENS
-    rows = held_out_rows(*text)
-    (micro,) = micro_batches(partial(held_out_batch, *text), rows, rows, Mesh.alone(trained.device), 1)
+    rows, mesh = held_out_rows(*text), Mesh.alone(trained.device)
+    (micro,) = micro_batches(partial(held_out_batch, *text), rows, rows, mesh, 1)
     tokens, _, packing = micro.arguments(micro.columns)
     names = [
         f"{index + 1} {kind}"
         for index, mixer in enumerate(shape.mixers)
         for kind in ("KDA" if mixer == "K" else "MLA", "FFN" if index < shape.dense_layers else "MoE")
     ]
-    weights = mean_weights(trained.model, tokens, packing)
+    with torch.no_grad(), encoded(trained.vision, [micro], mesh, RunConfig()) as (visual,):
+        weights = mean_weights(trained.model, tokens, packing, visual)
     return Depth(trained.checkpoint.step, int(packing.real.sum()), [*names, "head"], weights)
 
 
 @torch.no_grad()
-def mean_weights(model: K3, tokens: Tensor, packing: Packing) -> np.ndarray:
+def mean_weights(model: K3, tokens: Tensor, packing: Packing, visual: Tensor | None = None) -> np.ndarray:
     found = []
 
     def record(mix: DepthMix, arguments: tuple[Residuals]) -> None:
@@ -68,7 +71,7 @@ def mean_weights(model: K3, tokens: Tensor, packing: Packing) -> np.ndarray:
         found.append((torch.stack(keys, 1) @ mix.query).softmax(1)[packing.real].mean(0))
 
     hooks = [module.register_forward_pre_hook(record) for module in model.modules() if isinstance(module, DepthMix)]
-    model.before_head(model.residuals(tokens, packing))
+    model.before_head(model.residuals(tokens, packing, visual))
     for hook in hooks:
         hook.remove()
     return torch.nn.utils.rnn.pad_sequence(found, batch_first=True, padding_value=np.nan).numpy()

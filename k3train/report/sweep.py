@@ -12,6 +12,7 @@ from k3train.report.record import record
 from k3train.scaling.fitting.config import FitConfig
 from k3train.scaling.fitting.fitted import Estimate
 from k3train.scaling.fitting.study import Study, analyse
+from k3train.scaling.fitting.table import Run
 
 RUNS, FIT, FORECASTS, PAGE = "runs.csv", "fit.json", "forecast.json", "report.html"
 
@@ -62,10 +63,18 @@ def _page(study: Study) -> tuple[str, dict[str, Any]]:
         Section("", markup="".join(images.values())),
         *([Section("Forecasts made before their runs", rows=checked)] if checked else []),
         *findings.sections(study),
-        Section("Runs", rows=[{"line": str(run.line)} | run.cells | {"left out": run.left_out} for run in study.runs]),
+        Section("Runs", rows=[_row(run) for run in study.runs]),
     ]
     name = study.path.absolute().parent.name if study.path.name == RUNS else study.path.stem
     return html_page(f"Scaling: {name}", sections), figures
+
+
+def _row(run: Run) -> dict[str, str]:
+    """As it was read, with the table's other columns as they stand."""
+    numbers = {"params": f"{run.params:,.0f}", "tokens": f"{run.tokens:,.0f}", "flops": plots.scientific(run.flops)}
+    numbers |= {"budget": plots.scientific(run.budget)} if run.budget else {}
+    numbers |= {"loss": f"{run.loss:.4f}"} if run.loss > 0 else {}
+    return {"line": str(run.line)} | run.cells | numbers | {"left out": run.left_out}
 
 
 def _forecasts(file: Path) -> list[dict[str, Any]]:

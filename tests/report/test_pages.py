@@ -17,6 +17,7 @@ from k3train.scaling.fitting.config import FitConfig
 from k3train.train.loop import pretrain
 from tests.scaling.planted import LAW, isoflop_grid, rows_of, save
 from tests.support import draw_documents, packed, tiny, tiny_trainer
+from tests.train.test_vision_runs import captions, no_workers, recipe_for  # noqa: F401
 
 MARKUP = "<i>$k_3$</i>"
 
@@ -79,6 +80,13 @@ def test_a_runs_page_needs_only_its_metrics(tmp_path, corpus):
 def test_plain_residuals_have_no_weights_to_show(tmp_path, corpus):
     pretrain(tiny(f"run.dir={tmp_path}", f"data.path={corpus}", "run.stop_step=1", "model.attnres=false"))
     assert "plain residuals" in page_of(tmp_path)
+
+
+def test_held_out_images_go_through_the_tower(tmp_path, captions):  # noqa: F811
+    pretrain(recipe_for(captions, tmp_path, "run.stop_step=1"))
+    page = page_of(tmp_path)
+    assert 'alt="Attention weights over depth"' in page
+    assert "Vision gradient norm" in page
 
 
 def test_thinning_keeps_spikes_and_stages_apart():

@@ -79,6 +79,11 @@ class Fitted:
         params, tokens = self.optimum(flops)
         return Best(flops, Estimate.of(params), Estimate.of(tokens), self.forecast(params, tokens))
 
+    def covers(self, flops: float) -> bool:
+        """Whether this budget and its best size lie among those that were tried, give or take a tenth."""
+        wanted = ((flops, self.points.flops), (self.optimum(flops)[0][0], self.points.params))
+        return all(tried.min() / 1.1 <= value <= 1.1 * tried.max() for value, tried in wanted)
+
     def size_exponent(self) -> Array:
         """Under each law, the best size grows as this power of the budget."""
         return self.laws.beta / (self.laws.alpha + self.growth * self.laws.beta)

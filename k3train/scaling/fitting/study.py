@@ -105,7 +105,7 @@ class Study:
             shared = np.clip([base.flops_for(fit.frontier(flops)[0])[0] for flops in span], least, most)
             for flops in map(float, dict.fromkeys([shared.prod() ** 0.5, most, *self.config.budgets])):
                 loss, times = float(base.frontier(flops)[0]), Estimate.of(fit.multiplier(base, flops))
-                inside = least <= flops <= most and span[0] * times.value <= flops <= span[1] * times.value
+                inside = times.value > 0 and base.covers(flops) and fit.covers(flops / times.value)
                 found.append(Multiplier(name, baseline, flops, loss, times, not inside))
         return found
 
