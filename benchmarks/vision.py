@@ -5,33 +5,27 @@ python -m benchmarks.vision ours loader     some of: ours varlen flex cudnn load
 """
 
 import argparse
-import io
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks import vision_stock
+from benchmarks.media import loader_rate
 from benchmarks.timing import Figures, Work, release
 from k3train.config.load import load_recipe
-from k3train.data import Batch, Decoder, Item
-from k3train.data.media.items import Picture
 from k3train.data.media.pixels import PATCH
 from k3train.data.processes import usable_cores
 from k3train.model.counts import count_projector, count_tower
 from k3train.model.vision import Vision
 from k3train.model.weights import initialise, install
 from k3train.ops.grads import attach_sum
-from k3train.parallel.mesh import Mesh
-from k3train.train.batches import micro_batches, visual_tokens
+from k3train.train.batches import visual_tokens
 
 PASSES, PATCHES = 4, 16_384  # each pass has exactly this many, so that the peer compiles for one shape
 SMALLEST, LARGEST = 256, 16_384  # patches of a frame: images of 224 x 224 to 1792 x 1792 pixels
@@ -127,40 +121,8 @@ def speed(side: str) -> Figures:
     }
 
 
-def jpeg_items(path: Path) -> list[Item]:
-    """The same sizes as JPEG files of quality 90: smooth colours with a grain, which compress as photographs do."""
-    from PIL import Image
-
-    generator, items = np.random.default_rng(0), []
-    with path.open("wb") as file:
-        for frames, rows, columns in np.concatenate([mixed_grids(seed) for seed in range(PASSES)]).tolist():
-            size = PATCH * columns, PATCH * rows
-            smooth = np.asarray(
-                Image.fromarray(generator.integers(230, size=(rows, columns, 3), dtype=np.uint8)).resize(size)
-            )
-            grain = generator.integers(16, size=(*smooth.shape[:2], 1), dtype=np.uint8)
-            Image.fromarray(smooth.clip(max=239) + grain).save(jpeg := io.BytesIO(), "JPEG", quality=90)
-            picture = Picture(str(path), file.tell(), [jpeg.tell()] * frames, False, frames, *size)
-            file.write(jpeg.getvalue() * frames)
-            items.append(Item(0, 0, picture.grid, picture))
-    return items
-
-
 def loader() -> Figures:
-    """From files to micro-batches in pinned memory, as a run's reading thread takes them: a step of 16 passes."""
-
-    def read(rows: Sequence[int]) -> Batch:
-        blank = np.zeros((1, LARGEST), np.int32)
-        return Batch(blank, blank, blank, blank == 0, 0, items)
-
-    figures = {}
-    with TemporaryDirectory() as folder:
-        items = jpeg_items(Path(folder, "media.bin"))
-        for workers in (0, usable_cores() - 1):
-            with closing(Decoder(workers)) as decoder:
-                step = partial(micro_batches, read, 16 // PASSES, 1, Mesh.alone(DEVICE), 1, decoder)
-                figures[f"patches/s with {workers} workers"] = 16 * PATCHES / median(seconds(step) for _ in range(3))
-    return figures
+    return {f"patches/s with {workers} workers": loader_rate(workers) for workers in (0, usable_cores() - 1)}
 
 
 def show(name: str, figures: Figures) -> None:

@@ -11,6 +11,7 @@ from torch.nn.functional import embedding_bag
 
 from k3train.data.media.pixels import MERGE
 from k3train.ops.attention import KeyRanges
+from k3train.ops.item_attention import Items
 from k3train.ops.precision import widen
 
 BASE = 10_000  # of the frequencies of time and of rotation
@@ -55,16 +56,17 @@ class Patches:
         angles = self._frequencies(dim // 4)[:, None] * torch.stack([self.column, self.row], 1)[:, None]
         return torch.polar(torch.ones_like(angles), angles).flatten(1)
 
-    def within_items(self) -> KeyRanges:
-        return _runs(self.index, self.frames * self.area)
+    def within_items(self) -> Items:
+        return Items(_runs(self.index, self.frames * self.area), self.grids.prod(1).tolist())
 
-    def within_frames(self) -> KeyRanges:
-        return _runs(self.index % self.area, self.area)
+    def within_frames(self) -> Items:
+        areas = self.grids[:, 1:].prod(1).repeat_interleave(self.grids[:, 0])
+        return Items(_runs(self.index % self.area, self.area), areas.tolist())
 
-    def across_frames(self) -> tuple[Tensor, KeyRanges]:
+    def across_frames(self) -> tuple[Tensor, Items]:
         """The patches of clips alone, with those of one place side by side, and their ranges in that order."""
         index, (start, frames, rows, columns) = self._count(self.grids.prod(1) * (self.grids[:, 0] > 1))
-        return start + index % frames * rows * columns + index // frames, _runs(index % frames, frames)
+        return start + index % frames * rows * columns + index // frames, Items(_runs(index % frames, frames))
 
     def pooling(self) -> Blend:
         """From the patches to [V * 4]: the mean over frames of each corner of each 2 x 2 cell."""

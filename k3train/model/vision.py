@@ -15,8 +15,8 @@ from k3train.config.vision import VisionConfig
 from k3train.data.media.pixels import MERGE, PATCH
 from k3train.model.patches import Patches
 from k3train.model.weights import declarations, matrix, normal, vector
-from k3train.ops.attention import KeyRanges, attention
 from k3train.ops.attnres import attnres
+from k3train.ops.item_attention import Items, item_attention
 from k3train.ops.linear import linear
 from k3train.ops.norm import rms_norm
 from k3train.ops.rotary import rotated
@@ -30,8 +30,8 @@ class Sight(NamedTuple):
     """What each patch attends to, which is the same in every block."""
 
     turns: Tensor
-    ranges: KeyRanges
-    across_frames: tuple[Tensor, KeyRanges] | None  # the second pass of divided attention
+    items: Items
+    across_frames: tuple[Tensor, Items] | None  # the second pass of divided attention
 
 
 class Vision(nn.Module):
@@ -95,17 +95,17 @@ class Block(nn.Module):
     def forward(self, x: Tensor, update: Tensor, sight: Sight) -> tuple[Tensor, Tensor]:
         """The residual stream is x + update, in and out: each norm does the sum before it as it reads."""
         y, x = _add_and_norm(x, update, self.attention_gain)
-        update = self._attend(y, sight.turns, sight.ranges)
+        update = self._attend(y, sight.turns, sight.items)
         if sight.across_frames:
-            order, ranges = sight.across_frames
+            order, items = sight.across_frames
             y, _ = _add_and_norm(x[order], update[order], self.attention_gain)
-            update = update.index_add(0, order, self._attend(y, sight.turns[order], ranges))
+            update = update.index_add(0, order, self._attend(y, sight.turns[order], items))
         y, x = _add_and_norm(x, update, self.mlp_gain)
         return x, linear(gelu(linear(y, self.up), approximate="tanh"), self.down)
 
-    def _attend(self, x: Tensor, turns: Tensor, ranges: KeyRanges) -> Tensor:
+    def _attend(self, x: Tensor, turns: Tensor, items: Items) -> Tensor:
         q, k, v = rotated(linear(x, self.qkv).unflatten(1, (3, self.heads, -1)), turns)
-        return linear(attention(q, k, v, ranges)[0].flatten(1), self.out)
+        return linear(item_attention(q, k, v, items).flatten(1), self.out)
 
 
 class Projector(nn.Module):
