@@ -5,8 +5,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import torch
-
 from k3train.config.model import ModelConfig
 from k3train.config.recipe import Recipe
 from k3train.config.trained import TrainedConfig

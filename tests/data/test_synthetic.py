@@ -130,7 +130,7 @@ def test_the_supply_report_foretells_repeats_and_a_lack_of_long_documents(tmp_pa
         Stage(8000, 8000, 8000, [Share(1, "web")]),
     ]
     rows = supply(Loader(store, Curriculum(stages), 0))
-    assert [row[2:] for row in rows if row.stage == 2] == [
+    assert [row[2:7] for row in rows if row.stage == 2] == [
         ("books", 50_000, 10_000, pytest.approx(5.5), 1),
         ("web", 50_000, 90_000, pytest.approx(95 / 90), 0),
         ("synthetic", 100_000, 100_000, 1, 1),
