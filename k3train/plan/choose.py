@@ -52,14 +52,15 @@ class Planner(NamedTuple):
             found.append(self.fastest(options) or self.sized(options[-1]))
         return found
 
-    def options(self, index: int, cp: int, policies: Iterable[str] = ()) -> Iterator[Option]:
+    def options(self, index: int, cp: int, policies: Iterable[str] = (), least_segment: int = 0) -> Iterator[Option]:
         """From the largest micro-batch to the smallest, and for each from the fastest policy to the leanest."""
         size, policy = (of_stage(x, index) for x in (self.recipe.run.micro_batch, self.recipe.run.activations))
         most, last = MOST_TOKENS if self.machine.kernels else MICRO_BATCH, None
         for tokens in [most >> halvings for halvings in range(most.bit_length())] if size == AUTO else [size]:
             count, work = passes_of(self.recipe, index, self.layout, tokens, cp)
             if work != last:
-                for name in [policy] if policy != AUTO else policies or _policies(work.tokens, self.machine):
+                names = policies or _policies(range(least_segment, work.tokens), self.machine)
+                for name in names if policy == AUTO else [policy]:
                     each = work._replace(activations=name)
                     yield Option(speed(*self, count, each), tokens, count, each)
             last = work
@@ -79,14 +80,14 @@ class Planner(NamedTuple):
         peaks = [peak(*self, rank, option.passes, option.work) for rank in ranks or range(self.layout.parallel.pp)]
         memory, host = max((memory for memory, _ in peaks), key=sum), max(host for _, host in peaks)
         saved = memory.gradients + memory.optimiser  # a checkpoint's copy of masters and moments is on the host too
-        needed = memory.total + unshared(*self, option.work)
+        needed = memory.total + unshared(self.layout, self.machine, option.work)
         load = max(needed / self.machine.memory, host and (host + saved) / self.machine.host_memory)
         return Plan(option, memory, needed, host, load)
 
 
-def _policies(tokens: int, machine: Machine) -> list[str]:
+def _policies(allowed: range, machine: Machine) -> list[str]:
     """Those that leave the gradients unchanged. More than 16 segments would save next to nothing more."""
-    sizes = [size for size in (32_768, 16_384, 8192, 4096, 2048) if size < tokens]
-    segments = [f"segment:{size}" for size in sizes if size == sizes[0] or tokens <= 16 * size]
+    sizes = [size for size in (32_768, 16_384, 8192, 4096, 2048) if size in allowed]
+    segments = [f"segment:{size}" for size in sizes if size == sizes[0] or allowed.stop <= 16 * size]
     recomputing = ["recompute", *segments]
     return ["keep", *recomputing, *(f"{name}+offload" for name in recomputing if machine.host_memory)]

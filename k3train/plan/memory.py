@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from k3train.config.activations import Policy
 from k3train.config.recipe import Recipe
+from k3train.model.weights import Role
 from k3train.ops.branches import LANES
 from k3train.ops.precision import wide_dtype
 from k3train.optim.muon import CHUNK
+from k3train.optim.optimizer import FILLS_CARD
 from k3train.plan.layout import Layout
 from k3train.plan.machines import Machine
 from k3train.plan.passes import Pass
@@ -86,13 +88,15 @@ def peak(recipe: Recipe, layout: Layout, machine: Machine, rank: int, count: int
     return memory._replace(activations=activations, working=working), in_flight * max(kept - stays, 0)
 
 
-def unshared(recipe: Recipe, layout: Layout, machine: Machine, work: Pass) -> float:
-    """Beside the peak: as a graph, the update runs its buckets on streams of their own, each with its own pool."""
+def unshared(layout: Layout, machine: Machine, work: Pass) -> float:
+    """Beside the peak: as a graph, the update runs small buckets on streams of their own, each with its own pool."""
     if not (machine.kernels and layout.ranks == 1 and work.alone and Policy.parse(work.activations).replayable):
         return 0
-    shares = [share for piece in layout.pieces(0) + layout.towers for share in layout.shares(piece)]
-    muon = sum(share.muon for share in shares) * (recipe.optim.kind == "muon")
-    return 4 * (sum(share.stored for share in shares) - muon) + 2 * (muon + 4 * min(muon, 3 * CHUNK))
+    buckets: Counter[Role] = Counter()
+    for piece in layout.pieces(0) + layout.towers:
+        for parameter in piece.declared:
+            buckets[parameter.role] += parameter.shape.numel()
+    return sum((10 if role.block else 4) * size for role, size in buckets.items() if size < FILLS_CARD)
 
 
 def _in_flight(layout: Layout, rank: int, count: int) -> int:

@@ -14,6 +14,7 @@ from k3train.plan.memory import resident
 
 MOST_INTERLEAVED = 3  # past this, torch's schedule gathers a stage's weights again and again
 FEWEST_TOKENS = 4096  # of a row, on one context rank
+LEAST_SEGMENT = 8192  # smaller ones save little, and take long to trace
 
 
 class Found(NamedTuple):
@@ -73,7 +74,7 @@ def _options(planner: Planner, index: int, *policies: str) -> list[Option]:
     rows, width = planner.recipe.curriculum.stages[index].rows, planner.layout.ranks // planner.layout.parallel.pp
     sizes = [cp for cp in _divisors(width) if cp == 1 or length // cp >= FEWEST_TOKENS or rows * cp <= width]
     sizes = [cp for cp in sizes if length // cp <= MOST_TOKENS] or sizes[-1:]
-    return [option for cp in sizes for option in planner.options(index, cp, policies)]
+    return [option for cp in sizes for option in planner.options(index, cp, policies, LEAST_SEGMENT)]
 
 
 def _divisors(number: int) -> list[int]:

@@ -55,6 +55,7 @@ def _require_room_for_parameters(planner: Planner) -> None:
 def _remedy(recipe: Recipe, index: int, plan: Plan) -> str:
     given = [name for name in ("micro_batch", "activations") if of_stage(getattr(recipe.run, name), index) != AUTO]
     freed = f"set {' '.join(f'run.{name}=auto' for name in given)}, " * bool(given)
+    freed += "lower run.patches, " * bool(recipe.model.vision.layers)
     return f"{freed}raise parallel.cp above {plan.option.work.cp} on more ranks, or shorten the rows"
 
 
