@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from k3train.data.config import DataConfig
-from k3train.data.processes import process_pool
+from k3train.data.processes import process_pool, usable_cores
 from k3train.errors import UserError, require
 
 T = TypeVar("T")
@@ -47,8 +47,7 @@ def here(function: Callable[..., T], tasks: Sequence[tuple]) -> Iterator[T]:
 @contextmanager
 def start_workers(config: DataConfig, size: int, parts: int) -> Iterator[Workers]:
     """Workers for `parts` parts of `size` bytes in all."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    count = min(config.workers or min(cores, size // BYTES_PER_WORKER), parts)
+    count = min(config.workers or min(usable_cores(), size // BYTES_PER_WORKER), parts)
     if config.ray:
         with _ray(config.ray) as starmap:
             yield Workers(starmap)
