@@ -19,7 +19,7 @@ from k3train.model.counts import count
 from k3train.scaling.config import SweepConfig
 
 TOLERANCE = 0.01  # of a budget
-SAMPLE = 1 << 22  # positions from which padding and attention's cost are measured
+SAMPLE = 1 << 22  # the most positions from which padding and attention's cost are measured
 MOST_POINTS = 10_000
 
 
@@ -194,6 +194,6 @@ def _scoring(recipe: Recipe) -> str:
 @cache
 def _density(store: TokenStore, length: int) -> tuple[float, float]:
     """For each position of a row: the share that is no padding, and the keys that it attends to."""
-    rows = max(min(SAMPLE, store.train_tokens) // length, 1)
+    rows = min(max(SAMPLE // length, 8), 2048)
     batch = Loader(store, Curriculum([Stage(length, rows * length, rows * length)]), seed=0).batch(1, range(rows))
     return float(batch.real.mean()), float(((np.arange(1, length + 1) - batch.first) * batch.real).mean())
