@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,6 +77,7 @@ class Grid:
         self.config = config
         self.store: TokenStore | None = None
         self.loaded: Callable[[str, int | None], Recipe] = cache(self._load)
+        axes: tuple[Any, ...]
         axes = (config.changes, config.widths or [None], config.lrs, config.batches, config.seeds or [None])
         size = math.prod(map(len, axes)) * max(len(config.budgets + config.tokens + config.ratios), 1)
         require(size <= MOST_POINTS, f"These lists make {size:,} points: keep a sweep to {MOST_POINTS:,}.")

@@ -55,7 +55,7 @@ def sweep(config: SweepConfig) -> None:
             publish(fit)
             raise
     publish(fit)
-    require(not failures, f"{len(failures)} points failed, as said above. The same command tries them again.")
+    require(not failures, f"Failed points: {len(failures)}, as said above. The same command tries them again.")
 
 
 def _train(launcher: Local | Slurm, ladders: Sequence[Ladder], table: Sequence[Point]) -> dict[str, str]:
