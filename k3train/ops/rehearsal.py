@@ -33,10 +33,13 @@ def rehearsing(
 
 @contextmanager
 def compiling_together(device: torch.device) -> Iterator[None]:
-    """A rehearsal that leaves its kernels ready on the device. One after another, they would take a minute."""
+    """A rehearsal that leaves its kernels compiled for the device. One after another, they would take a minute."""
     kernels: set[Any] = set()
-    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as pool:
+    with ThreadPoolExecutor() as pool:
         with triton.AsyncCompileMode(pool), rehearsing(card.card(device), lambda kernel: kernels.add(kernel())):
             yield
         ready = {kernel.result() if hasattr(kernel, "result") else kernel for kernel in kernels}
-        list(pool.map(lambda kernel: kernel.run, ready))  # builds each launcher, with a C compiler
+        # Triton 3.6 builds each launcher with a C compiler. These only fill its cache: launchers share one module name,
+        # so two that load at once can swap functions.
+        build = triton.runtime.driver.active.launcher_cls
+        list(pool.map(lambda kernel: build(kernel.src, kernel.metadata), ready))
