@@ -79,6 +79,7 @@ class Tiles(NamedTuple):
 
 
 HOPPER_WIDE = Tiles(Tile(128, 64, 8, 4), Tile(128, 64, 8, 3), Tile(128, 64, 8, 3))
+HOPPER_WHOLE_KEYS = HOPPER_WIDE._replace(forward=Tile(128, 128, 8, 3))  # with no shared part, longer steps fit
 HOPPER_NARROW = Tiles(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3))
 PORTABLE = Tiles(*(Tile(64, step, 4, 2, copy_engine=False) for step in (32, 16, 16)))
 
@@ -87,7 +88,9 @@ def tiles_for(k: Tensor, v: Tensor, shared_key: Tensor | None) -> Tiles:
     channels = sum(_width(x) for x in (k, v, shared_key) if x is not None)
     if not card(k.device).hopper or channels > 320:
         return PORTABLE
-    return HOPPER_WIDE if channels > 192 else HOPPER_NARROW
+    if channels <= 192:
+        return HOPPER_NARROW
+    return HOPPER_WHOLE_KEYS if shared_key is None else HOPPER_WIDE
 
 
 @triton.jit
