@@ -19,6 +19,8 @@ precision=    fp64, fp32, bf16 or auto;  run.device= cuda, cpu or auto
 docs/long-context.md describes the cache.
 """
 
+import signal
+
 from k3train import cli
 
 
@@ -37,4 +39,5 @@ def main(arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when the reader does, as in `| head`
     cli.run(main, __doc__)

@@ -1,8 +1,10 @@
 """Continues a prompt with tokens drawn from a trained model, and prints the text as it comes."""
 
 import codecs
+import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,8 @@ from k3train.evaluate.decoding import Decoder
 from k3train.evaluate.trained import Trained
 from k3train.model.packing import Packing
 from k3train.model.stack import K3
+
+CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # a terminal would obey them, and a young model draws any byte
 
 
 def generate(settings: GenerateConfig) -> None:
@@ -31,10 +35,11 @@ def generate(settings: GenerateConfig) -> None:
         note = f"The prompt has {len(prompt):,} tokens; the model was trained on rows of up to {trained.longest_row:,}."
         print(note, file=sys.stderr)
     tokens = continuation(trained.model, torch.from_numpy(prompt), vocabulary, settings)
-    print(text, end="", flush=True)
+    shown = partial(CONTROLS.sub, "\N{REPLACEMENT CHARACTER}") if sys.stdout.isatty() else str
+    print(shown(text), end="", flush=True)
     # A character may take several tokens, and is held back until it is whole.
     for piece in codecs.iterdecode((vocabulary.decode(np.array([token])) for token in tokens), "utf-8", "replace"):
-        print(piece, end="", flush=True)
+        print(shown(piece), end="", flush=True)
     print()
 
 

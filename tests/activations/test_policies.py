@@ -124,7 +124,6 @@ def test_on_the_kernels():
     exact, keep = gradients("keep", torch.float32), gradients("keep")
     for policy in ("keep", "fp8", "recompute", "segment:1000"):
         found = gradients(policy)
-        print(policy, error(found, exact), error(found, keep), max(map(relative_rms, found.values(), keep.values())))
         assert_close(gradients(f"{policy}+offload"), found, 1e-5)  # the experts' fp32 sums have no fixed order
         assert error(found, keep) < 0.03 if policy == "fp8" else error(found, exact) < 1.2 * error(keep, exact)
 

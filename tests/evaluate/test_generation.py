@@ -125,6 +125,13 @@ def test_the_command(run, tmp_path, capsys):
     assert text("temperature=0") == text("temperature=0", folder=tmp_path / "export") != "\n"
 
 
+def test_a_terminal_gets_no_control_characters(run, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    generate.main([f"run.dir={run}", "prompt=a\x1b[2J\tb\n", "tokens=60", "temperature=100"])
+    shown = capsys.readouterr().out
+    assert shown.startswith("a\ufffd[2J\tb\n") and all(c >= " " or c in "\t\n" for c in shown)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
