@@ -22,7 +22,7 @@ class Machine:
     bandwidth: float  # bytes a second, of its own memory
     link: float  # bytes a second each way, within a node
     network: float = 50e9  # the same between nodes: one 400 Gb/s adapter for each GPU
-    host_link: float = 25e9
+    host_link: float = 50e9
     host_memory: float = 256 * GIB  # a GPU's share; 0 where the rank is the host
     dtype: torch.dtype = torch.bfloat16
     path: Path = "kernel"
@@ -48,7 +48,7 @@ GPUS = [
     Machine("H200 NVL", 139.7 * GIB, 835e12, 4.8e12, 64e9),
     H100 := Machine("H100", 79.1 * GIB, 989e12, 3.35e12, 450e9),
     Machine("H200", 139.7 * GIB, 989e12, 4.8e12, 450e9),
-    Machine("A100", 79.1 * GIB, 312e12, 2.0e12, 300e9, network=25e9, host_link=12e9),
+    Machine("A100", 79.1 * GIB, 312e12, 2.0e12, 300e9, network=25e9, host_link=25e9),
 ]
 
 

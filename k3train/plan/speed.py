@@ -14,6 +14,7 @@ from k3train.plan.pieces import Piece
 PRODUCTS, ATTENTION, LINKS = 0.55, 0.41, 0.8  # the shares of their peaks that these reach
 # Seconds on an H100 of work that memory bounds: for a token and a channel, for a layer, and for a parameter.
 KDA, DEPTH_MIX, SMALL_KERNELS, UPDATE = 57e-12, 12e-12, 1e-3, 17e-12
+LAUNCHES = 13e-3  # seconds that the host takes over a recomputed layer, or a segment of one
 LOANS = 2  # experts that a rank borrows in a layer
 
 
@@ -71,9 +72,11 @@ def _compute(piece: Piece, work: Pass, policy: Policy, machine: Machine) -> floa
     kda = KDA * c.kda_heads * c.kda_dim * (piece.mixer == "K") * (2.2 if segments > 1 and work.cp > 1 else 1)
     tokenwise = products + slower * work.tokens * (kda + 2 * DEPTH_MIX * c.hidden) + SMALL_KERNELS * segments
     attention = work.tokens * work.row / 2 * piece.counts.pair_flops / (ATTENTION * machine.flops)
-    seconds = tokenwise * (1 + policy.recompute / 3 + policy.fp8 / 12 + policy.offload / 20) + attention
+    tokenwise *= 1 + policy.recompute / 3 + policy.fp8 / 12
+    launching = LAUNCHES * segments * (2 + policy.recompute) / 3 * (not (work.alone and policy.replayable))
+    seconds = max(tokenwise, launching) * (1 + policy.offload / 20) + attention
     # Without recomputation a layer keeps about this much, which goes to the host and back.
-    kept = 2 * (4 * c.hidden + 9 * c.kda_heads * c.kda_dim + 3 * (c.top_k + c.shared_experts) * c.expert_width)
+    kept = 2 * (4 * c.hidden + 6 * c.kda_heads * c.kda_dim + 2 * (c.top_k + c.shared_experts) * c.expert_width)
     return max(seconds, 2 * work.tokens * kept / machine.host_link * (policy.offload and not policy.recompute))
 
 
