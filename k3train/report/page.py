@@ -16,6 +16,7 @@ STYLE = """
 h1 { margin-bottom: .3em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin: 1.6em 0 .3em }
 p { margin: .3em 0 .6em; color: #555; overflow-wrap: anywhere } img { display: block; margin: .8em 0 }
 .table { overflow-x: auto; font-variant-numeric: tabular-nums } th, td { white-space: nowrap }
+th:first-child, td:first-child { min-width: 0; overflow-wrap: normal }
 .words th, .words td { text-align: left; white-space: normal }
 """
 

@@ -99,7 +99,7 @@ def label(axis: Axis, text: str = "", log: bool = False) -> None:
         decades = math.log10(max(view := axis.get_view_interval()) / min(view))
         steps = (1,) if decades > 2.5 else (1, 2, 5) if decades > 1 else (1, 1.5, 2, 3, 4, 6, 8)
         axis.set_major_locator(
-            ticker.LogLocator(subs=steps) if decades > 0.5 else ticker.MaxNLocator(5, steps=[1, 2, 5])
+            ticker.LogLocator(subs=steps) if decades > 0.5 else ticker.MaxNLocator(8, steps=[1, 2, 5])
         )
         axis.set_minor_locator(ticker.NullLocator())
     form = scientific if "FLOPs" in text else short

@@ -70,11 +70,11 @@ def _page(study: Study) -> tuple[str, dict[str, Any]]:
 
 
 def _row(run: Run) -> dict[str, str]:
-    """As it was read, with the table's other columns as they stand."""
-    numbers = {"params": f"{run.params:,.0f}", "tokens": f"{run.tokens:,.0f}", "flops": plots.scientific(run.flops)}
-    numbers |= {"budget": plots.scientific(run.budget)} if run.budget else {}
-    numbers |= {"loss": f"{run.loss:.4f}"} if run.loss > 0 else {}
-    return {"line": str(run.line)} | run.cells | numbers | {"left out": run.left_out}
+    """What the fit read, then the table's other columns as they stand."""
+    read = {"line": str(run.line), "name": run.cells.get("name", ""), "variant": run.cells.get("variant", "")}
+    read |= {"params": f"{run.params:,.0f}", "tokens": f"{run.tokens:,.0f}", "flops": plots.scientific(run.flops)}
+    read |= {"loss": f"{run.loss:.4f}" if run.loss > 0 else run.cells["loss"], "left out": run.left_out}
+    return read | {name: cell for name, cell in run.cells.items() if name not in read}
 
 
 def _forecasts(file: Path) -> list[dict[str, Any]]:

@@ -41,8 +41,8 @@ def law(study: Study, forecasts: list[dict[str, Any]]) -> Axes | None:
                 misses = 100 * (points.loss / fit.law.loss(points.params, points.tokens) - 1)
                 axes[1].plot(points.flops, misses, "o", color=colour, alpha=0.7, mew=0)
                 _band(axes[2], budgets, partial(_best_sizes, fit), colour)
-                minima = [(curve.flops, curve.minimum) for curve in variant.curves if curve.minimum]
-                axes[2].plot(*np.reshape(minima, (-1, 2)).T, "D", color=colour, mec="white", ms=7)
+                if minima := [(curve.flops, curve.minimum) for curve in variant.curves if curve.minimum]:
+                    axes[2].plot(*np.transpose(minima), "D", color=colour, mec="white", ms=7, label="IsoFLOP minimum")
                 if compared and variant.name != compared[0].baseline:
                     base = study.fits[compared[0].baseline]
                     _band(axes[3], budgets, partial(fit.multiplier, base), colour)
@@ -64,7 +64,6 @@ def _finish(axes: list[Axes], forecasts: bool, baseline: str) -> None:
         axes[0].plot([], "*", color=GREY, ms=9, label="run after its forecast (bar)")
     if len(axes) > 1:
         axes[0].fill_between([], [], color=GREY, alpha=0.25, linewidth=0, label="95% band")
-        axes[2].plot([], "D", color=GREY, label="IsoFLOP minimum")
     for plot in axes:
         legend(plot)
 
