@@ -17,7 +17,6 @@ from k3train.errors import require
 from k3train.ops.dispatch import forced
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh, arrange, pick_device, world_group, world_size
-from k3train.plan.machines import DTYPES as DTYPES
 from k3train.plan.machines import Machine, this_machine
 from k3train.plan.settle import settled
 from k3train.train.checkpoint import saved_steps
