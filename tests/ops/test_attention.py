@@ -120,7 +120,7 @@ def test_kernel_matches_when_no_query_sees_a_key(queries, keys):
     assert_kernel_matches(arguments(key_ranges([keys] * queries, [keys] * queries), keys))
 
 
-@pytest.mark.parametrize("sizes", [RELEASED, HALVED, (72, 0, 72), (8, 0, 8), (128, 128, 128)])
+@pytest.mark.parametrize("sizes", [RELEASED, HALVED, (72, 0, 72), (128, 0, 128), (8, 0, 8), (128, 128, 128)])
 @pytest.mark.parametrize("causal", [True, False])
 def test_kernel_matches_on_documents(sizes, causal):
     assert_kernel_matches(arguments(documents(1, 270, 2, 33, causal=causal), sizes=sizes))
