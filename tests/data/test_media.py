@@ -220,9 +220,10 @@ def test_unusable_media_is_dropped_with_its_reason(tmp_path):
     assert (store.folder / "media.bin").read_bytes() == files["good.png"]
 
 
-def test_only_files_inside_the_input_are_read(tmp_path):
+def test_only_files_inside_the_input_are_read(tmp_path, monkeypatch):
     folder = tmp_path / "input"
     folder.mkdir()
+    monkeypatch.chdir(folder)  # where FFmpeg would look for what a playlist names
     os.mkfifo(folder / "pipe.png")
     (tmp_path / "private.png").write_bytes(png(1))
     (folder / "other.mkv").write_bytes(video_file(panning((32, 32), 12, 0)))
