@@ -20,6 +20,7 @@ docs/long-context.md describes the cache.
 """
 
 import signal
+import sys
 
 from k3train import cli
 
@@ -40,4 +41,5 @@ def main(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly when the reader does, as in `| head`
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     cli.run(main, __doc__)
