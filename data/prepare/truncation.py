@@ -138,7 +138,7 @@ def _is_in_brackets(body: str) -> bool:
     bare = NO_BRACKET.sub("", paragraph)
     return any(
         bare.rfind(opening) > bare.rfind(closing) or (is_whole and bare.count(opening) > bare.count(closing))
-        for opening, closing in BRACKETS
+        for opening, closing in map(list, BRACKETS)
     )
 
 
