@@ -59,7 +59,9 @@ def settle(folder: Path, runs: Sequence[Point]) -> list[str]:
 def _worded(entry: Record) -> str:
     said = "Forecast for {name}, {flops:.3g} FLOPs: {predicted:.4f} ({low:.4f} to {high:.4f}).".format(**entry)
     if "loss" in entry:
-        return f"{said} It reached {entry['loss']:.4f}: an error of {entry['predicted'] / entry['loss'] - 1:+.1%}."
+        loss = entry["loss"]
+        side = "inside" if entry["low"] <= loss <= entry["high"] else "outside"
+        return f"{said} It reached {loss:.4f}, {side} that interval: an error of {entry['predicted'] / loss - 1:+z.1%}."
     return f"{said} It diverged." if "status" in entry else said
 
 
