@@ -6,11 +6,17 @@ from fractions import Fraction
 import av
 import numpy as np
 
-QUALITY = {"crf": "16", "preset": "veryfast", "tune": "zerolatency"}
+from k3train.errors import require
+
+QUALITY = {"crf": "16", "preset": "veryfast", "tune": "zerolatency", "x264-params": "cpu-independent=1"}
 
 
 def encode(frames: Sequence[np.ndarray]) -> bytes:
     """Frames are [height, width, 3] uint8."""
+    require(
+        "libx264" in av.codecs_available,
+        "This build of PyAV has no x264: pip install --force-reinstall --only-binary av av",
+    )
     codec = av.CodecContext.create("libx264", "w")
     codec.height, codec.width, _ = frames[0].shape
     codec.pix_fmt, codec.time_base, codec.thread_count, codec.options = "yuv444p", Fraction(1, 8), 1, dict(QUALITY)

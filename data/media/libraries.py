@@ -9,4 +9,7 @@ from k3train.errors import require
 @cache
 def require_decoder(video: bool) -> None:
     is_there = find_spec("PIL") and (not video or find_spec("av"))
-    require(is_there, "Images need Pillow, and video needs PyAV: pip install 'k3train[vision]'.")
+    require(
+        is_there,
+        "Images need Pillow, and video needs PyAV: pip install 'k3train[vision]'. For text alone: media.columns=[]",
+    )

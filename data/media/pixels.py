@@ -2,8 +2,10 @@
 
 import io
 import math
+import struct
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,13 +50,23 @@ def upright(image: "Image") -> "Image":
     """The image as a viewer shows it: turned as its EXIF says, in RGB, or in RGBA if it has transparency."""
     from PIL import Image, ImageCms, ImageOps
 
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    with (
+        warnings.catch_warnings(action="ignore"),
+        suppress(SyntaxError, TypeError, ValueError, AttributeError, struct.error),
+    ):
+        ImageOps.exif_transpose(image, in_place=True)  # it turns the image before it stumbles over any other tag
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 255
-        values = np.nan_to_num(np.asarray(image, np.float32))
-        white = 65535 if ";16" in image.mode else next((top for top in (1, 255) if values.max() <= top), 65535)
+        values, clear = np.nan_to_num(np.asarray(image, np.float32)), image.info.get("transparency")
+        is_16_bit = ";16" in image.mode or (image.format, image.mode) == ("PPM", "I")
+        white = 65535 if is_16_bit else next((top for top in (1, 255) if values.max() <= top), 65535)
         image = Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
+        if clear is not None:
+            image.putalpha(Image.fromarray(values != clear))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply(image)
+        with suppress(ImageCms.PyCMSError):  # a viewer passes over a profile that does not fit
+            screen = ImageCms.createProfile("sRGB")
+            image = ImageCms.buildTransform(io.BytesIO(profile), screen, "CMYK", "RGB").apply(image)
     mode = "RGBA" if image.has_transparency_data else "RGB"
     return image if image.mode == mode else image.convert(mode)
 

@@ -24,6 +24,7 @@ from k3train.data.prepare.inputs import LOCK, Input, find_input, installed_pytho
 from k3train.data.prepare.media.attachments import Record
 from k3train.data.prepare.media.copies import drop_copies
 from k3train.data.prepare.media.rendered import BYTES_PER_CHARACTER
+from k3train.data.prepare.media.stamps import changes, gather_stamps
 from k3train.data.prepare.parts import Part, divide
 from k3train.data.prepare.readers import read
 from k3train.data.prepare.report import account
@@ -82,7 +83,7 @@ def build(job: Job, folder: Path, overwrite: bool = False) -> bool:
         if overwrite or not store.is_store(folder):
             return False
         require(
-            store.TokenStore(folder).manifest["key"] == job.key,
+            store.TokenStore(folder).manifest["key"] == job.key and not changes(folder),
             f"{folder} holds a store made from other input or settings: use a new output, or overwrite=true.",
         )
         return True
@@ -158,6 +159,7 @@ def _run(job: Job, work: Path, folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)  # a run that has the old files mapped keeps them
     shutil.rmtree(folder / "tokenizer", ignore_errors=True)
     manifest = assemble(catalog, encoder, folder) | {"tokenizer": config.tokenizer, "key": job.key}
+    gather_stamps((shard.folder for shard in shards), [file.path for file in input.files], folder)
     report = account(catalog, encoder.vocabulary, folder)
     (folder / "report.json").write_text(json.dumps(report, indent=2), encoding="utf-8")
     (folder / "report.html").write_text(page.render(report), encoding="utf-8")

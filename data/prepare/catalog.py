@@ -51,6 +51,8 @@ class Catalog:
         """The document that each dropped one copies or contains."""
         self.held = np.zeros_like(self.size)
         """Positions held out from the end of each document."""
+        self.family: np.ndarray | None = None
+        """For a caption, the first document with the same pictures. For any other document, itself."""
         self.visual = np.zeros(len(self.size), np.int64)
         """The positions that each document's images and clips will add to its `size`."""
         for i, span in self.spans():

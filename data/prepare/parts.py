@@ -15,7 +15,7 @@ from k3train.data.arrays import groups
 from k3train.data.config import DataConfig
 from k3train.data.prepare.inputs import File, Input, repositories, samples
 from k3train.data.prepare.media.records import OTHER_TEXT_COLUMNS
-from k3train.data.prepare.media.tables import NAMES_MEDIA, media_columns, name_unread
+from k3train.data.prepare.media.tables import keys_like_media, media_columns, name_unread
 from k3train.errors import UserError, require
 
 SMALLEST_PART, LARGEST_PART = 16 << 20, 256 << 20
@@ -89,7 +89,7 @@ def _divide_file(filesystem: fs.FileSystem, file: File, limit: int, config: Data
             schema = table.schema_arrow
             if media := table_media(file, schema, config):
                 limit, least = min(limit, max(file.size // 256, 1 << 14)), MEDIA_WORK
-            name_unread(file, {field.name for field in schema if "binary" in str(field.type)} - set(media), config)
+            name_unread({field.name for field in schema if "binary" in str(field.type)} - set(media), config)
             sizes = np.array([table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups)])
         return [
             Part(filesystem, [file], max(int(sizes[g].sum()), least), g.start, g.stop) for g in groups(sizes, limit)
@@ -97,9 +97,9 @@ def _divide_file(filesystem: fs.FileSystem, file: File, limit: int, config: Data
     if file.format == "jsonl":
         with filesystem.open_input_stream(file.path, file.compression) as stream:
             head = stream.read(SNIFFED)
-        keys = {key.decode() for key in NAMES_MEDIA.findall(head)}
-        name_unread(file, keys, config)
-        if keys := keys & set(media_columns(file, config)):  # a line is then an image's work, or a video's
+        keys = keys_like_media(head)
+        name_unread(keys - set(columns := media_columns(file, config)), config)
+        if keys := keys & set(columns):  # a line is then an image's work, or a video's
             fewest = len(head) // (head.count(b"\n") + 1) * (1 if "video" in str(keys) else IMAGES_PER_PART)
             limit, least = min(limit, max(file.size // 256, fewest + 1)), MEDIA_WORK
         if not file.compression and encoding_of(filesystem, file, config).startswith("utf-8"):

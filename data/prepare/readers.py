@@ -17,10 +17,10 @@ import pyarrow.parquet as pq
 from k3train.data.config import DataConfig
 from k3train.data.prepare.inputs import File, repositories
 from k3train.data.prepare.media.attachments import Record
-from k3train.data.prepare.media.records import OTHER_TEXT_COLUMNS, is_multimodal
+from k3train.data.prepare.media.records import OTHER_TEXT_COLUMNS, is_laid_out
 from k3train.data.prepare.media.rendered import render
 from k3train.data.prepare.media.samples import read_folder, read_tar
-from k3train.data.prepare.media.tables import media_columns, row_record
+from k3train.data.prepare.media.tables import Rows, media_columns
 from k3train.data.prepare.parts import Part, encoding_of, reading, table_media
 from k3train.errors import UserError, require
 
@@ -83,7 +83,12 @@ def _arrow(part: Part, config: DataConfig) -> Iterator[pa.Table | Record]:
 def _from_batch(batch: pa.RecordBatch, media: list[str], part: Part, config: DataConfig) -> Iterable[pa.Table | Record]:
     if not media:
         return [_from_columns(batch, part.files[0], config)]
-    return _gathered(row_record(row, media, part.filesystem, part.files[0], config) for row in batch.to_pylist())
+    reader, has_media = Rows(part.filesystem, part.files[0], media, config), [True] * len(batch)
+    if config.text_column in batch.schema.names and not pa.types.is_nested(batch[config.text_column].type):
+        has_media = reader.have_media(batch.select(media).to_pylist())
+        if not any(has_media):
+            return [_from_columns(batch, part.files[0], config)]
+    return _gathered(map(reader.record, batch.to_pylist(), has_media))
 
 
 def _from_columns(table: pa.Table | pa.RecordBatch, file: File, config: DataConfig) -> pa.Table:
@@ -140,7 +145,13 @@ def _jsonl(part: Part, config: DataConfig) -> Iterator[pa.Table | Record]:
             del block
             yield _from_columns(table, file, config)
         else:
-            records = [_json_record(line, media, part, config) for line in block.splitlines()]
+            reader, rows = Rows(part.filesystem, file, media, config), list(map(_json_object, block.splitlines()))
+            objects = [row if isinstance(row, dict) else {} for row in rows]
+            records = [
+                reader.record(keys) if found or is_laid_out(keys, media, config) else _text_record(row, file, config)
+                for row, keys, found in zip(rows, objects, reader.have_media(objects), strict=True)
+            ]
+            del rows, objects
             problems = [record.get("problem") if isinstance(record, dict) else None for record in records]
             if is_first and all(problems):  # say so now, not terabytes later
                 for line, problem in enumerate(problems, 1):
@@ -169,27 +180,32 @@ def _blocks(part: Part, config: DataConfig) -> Iterator[bytes]:
             yield block.pop()  # keeps no reference to what may be one huge line
 
 
-def _json_record(line: bytes, media: list[str], part: Part, config: DataConfig) -> dict[str, Any] | Record:
-    file = part.files[0]
+def _json_object(line: bytes) -> dict[str, Any] | str:
+    """A line's keys, or else its problem."""
     try:
         if not (decoded := line.decode("utf-8-sig").strip()):
-            return {"problem": BLANK}
+            return BLANK
         record = json.loads(decoded, strict=False)
-        if not isinstance(record, dict):
-            return {"source": file.source, "problem": "not a JSON object (JSONL has one object on each line)"}
-        if is_multimodal(record, media, config):
-            return row_record(record, media, part.filesystem, file, config)
-        name, source, text = (record.get(key) for key in (config.id_column, config.source_column, config.text_column))
-        source = file.source if source is None else source
+        return record if isinstance(record, dict) else "not a JSON object (JSONL has one object on each line)"
+    except UnicodeError as error:
+        return _not_text(error)
+    except (ValueError, RecursionError) as error:
+        reason = str(error).partition(": line ")[0].removesuffix(" starting at")
+        return f"not JSON: {reason} (JSONL has one object on each line)"
+
+
+def _text_record(row: dict[str, Any] | str, file: File, config: DataConfig) -> dict[str, Any]:
+    if isinstance(row, str):
+        return {"source": file.source, "problem": row}
+    name, source, text = (row.get(key) for key in (config.id_column, config.source_column, config.text_column))
+    source = file.source if source is None else source
+    try:
         labels = {"id": None if name is None else str(name).encode(), "source": str(source).encode()}
         if isinstance(text, str):
             return {**labels, "text": text.encode()}
-        return {**labels, "problem": f"no text under {config.text_column!r} (text_column may be any of {list(record)})"}
+        return {**labels, "problem": f"no text under {config.text_column!r} (text_column may be any of {list(row)})"}
     except UnicodeError as error:
         return {"source": file.source, "problem": _not_text(error)}
-    except (ValueError, RecursionError) as error:
-        reason = str(error).partition(": line ")[0].removesuffix(" starting at")
-        return {"source": file.source, "problem": f"not JSON: {reason} (JSONL has one object on each line)"}
 
 
 def _texts(part: Part, config: DataConfig) -> Iterator[pa.Table | Record]:

@@ -23,13 +23,14 @@ FEWEST_WINDOWS = 3
 
 def hold_out(catalog: Catalog, most: int, work: Path, workers: Workers) -> None:
     """Fills in `catalog.held`. Where the splits share text, the user's held-out set stays, and our choice gives way."""
-    kept = np.flatnonzero(catalog.reason == KEPT)
+    kept, family = np.flatnonzero(catalog.reason == KEPT), _families(catalog)
     if catalog.given:
         given = kept[kept < catalog.given]
         catalog.held[given] = catalog.size[given]
     else:
         sizes, visual = catalog.size[kept], catalog.visual[kept]
-        held = choose_held_out(sizes + visual, catalog.source[kept], catalog.digest[kept], most, visual > 0)
+        digests = catalog.digest[kept if family is None else family[kept]]
+        held = choose_held_out(sizes + visual, catalog.source[kept], digests, most, visual > 0)
         catalog.held[kept] = np.minimum(held, sizes)
     hashes, documents = _held_out_windows(catalog)
     seen, sharing = _find_in_training(catalog, hashes, documents, work, workers)
@@ -42,6 +43,16 @@ def hold_out(catalog: Catalog, most: int, work: Path, workers: Workers) -> None:
         leaked = np.bincount(documents, np.isin(hashes, seen))
         catalog.held[np.flatnonzero(2 * leaked >= totals.clip(1))] = 0
         catalog.held[np.isin(catalog.digest, catalog.digest[copied[0]])] = 0
+        if family is not None:
+            catalog.held[np.isin(family, family[kept[catalog.held[kept] == 0]])] = 0
+
+
+def _families(catalog: Catalog) -> np.ndarray | None:
+    """The captions of one picture are held out together. A picture with too many for that is a logo, and binds none."""
+    if catalog.family is None:
+        return None
+    is_logo = np.bincount(catalog.family) > max(LARGEST_SHARE * len(catalog.family), FEWEST_DOCUMENTS)
+    return np.where(is_logo[catalog.family], np.arange(len(catalog.family)), catalog.family)
 
 
 def choose_held_out(

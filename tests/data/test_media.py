@@ -113,6 +113,7 @@ def test_orientation_colour_spaces_and_transparency(tmp_path):
     as_rgb, clear = np.stack([grey] * 3, -1), Image.new("P", (56, 28))
     board = np.where((np.indices((28, 56, 3))[:2] // 8).sum(0) % 2, 180, 255)
     turned = photo.transpose(Image.Transpose.ROTATE_90)
+    odd = b"Exif\0\0II*\0" + struct.pack("<IH HHII HHI4s I", 8, 2, 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72", 0)
     cases = {
         "turned.jpg": (image_file(turned, exif=exif, quality=100, subsampling=0), rgb),
         "turned.webp": (image_file(turned, "WEBP", exif=exif, lossless=True), rgb),
@@ -122,6 +123,11 @@ def test_orientation_colour_spaces_and_transparency(tmp_path):
         "deep.png": (image_file(Image.fromarray(grey.astype(np.uint16) * 257), "PNG"), as_rgb),
         "palette.gif": (image_file(clear, "GIF", transparency=0), board),
         "alpha.png": (image_file(Image.new("LA", (56, 28)), "PNG"), board),
+        "deep and clear.png": (image_file(Image.new("I;16", (56, 28), 300), "PNG", transparency=300), board),
+        "dark.pgm": (image_file(Image.fromarray(grey.astype(np.uint16)), "PPM"), 0),
+        "wrong profile.jpg": (image_file(photo.convert("CMYK"), quality=100, icc_profile=b"junk"), rgb),
+        "junk for exif.png": (image_file(photo, "PNG", exif=b"Exif\0\0junkjunk"), rgb),
+        "odd tag.jpg": (image_file(turned, exif=odd, quality=100, subsampling=0), rgb),
     }
     store = of_files(tmp_path, {name: case[0] for name, case in cases.items()}, media=MediaConfig(filters=[]))
     for item, (name, (_, expected)) in zip(items_of(store), cases.items(), strict=True):
@@ -218,6 +224,8 @@ def test_unusable_media_is_dropped_with_its_reason(tmp_path):
     assert reasons(store) == dict.fromkeys(list(files)[1:], "corrupt_media") | too_large
     assert len(store.media) == 1
     assert (store.folder / "media.bin").read_bytes() == files["good.png"]
+    thin = {"good.png": png(0), "thin.png": image_file(Image.new("1", (1, 300_000)), "PNG")}
+    assert reasons(of_files(tmp_path, thin)) == {"thin.png": "media_too_large"}
 
 
 def test_only_files_inside_the_input_are_read(tmp_path, monkeypatch):
@@ -271,11 +279,11 @@ def test_copies_of_pictures_go_and_lookalikes_stay(tmp_path):
     photo, frames = photograph((320, 240), 0), panning((160, 120), 24, 1)
     files = {"photo.png": image_file(photo, "PNG"), "film.mkv": video_file(frames)}
     files |= {"1.png": slide("Total: 1234"), "2.png": slide("Total: 1284"), "3.png": slide("Total: 1234", "darkred")}
-    copies = {"small.jpg": image_file(photo.resize((200, 150))), "again.png": files["photo.png"]}
+    copies = {"small.jpg": image_file(photo.resize((200, 150))), "again.webp": image_file(photo, "WEBP")}
     store = of_files(tmp_path, files | copies | {"film.mp4": video_file(frames, format="mp4", crf=20)})
     assert {(row["id"], row["reason"], row["original"]) for row in dropped(store)} == {
         ("small.jpg", "perceptual_duplicate", "photo.png"),
-        ("again.png", "perceptual_duplicate", "photo.png"),
+        ("again.webp", "perceptual_duplicate", "photo.png"),
         ("film.mp4", "perceptual_duplicate", "film.mkv"),
     }
 
@@ -357,6 +365,7 @@ def test_markers_have_ids_of_their_own_in_every_vocabulary(tmp_path, tokenizer, 
 
 def test_the_fingerprint_covers_the_pixels_and_not_the_workers(tmp_path):
     records = [{"text": f"Picture {seed}.", "image": embedded(png(seed))} for seed in range(12)]
+    records = [{"text": "A film.", "video": embedded(video_file(panning((84, 56), 24, 0), format="mp4"))}, *records]
     one, two = of_records(tmp_path, records, workers=1), prepared(tmp_path / "all.jsonl", workers=2)
     assert all((one.folder / x).read_bytes() == (two.folder / x).read_bytes() for x in ["store.json", "media.arrow"])
     other = of_records(tmp_path, [*records[:-1], records[-1] | {"image": embedded(png(99))}])

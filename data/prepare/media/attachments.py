@@ -1,6 +1,6 @@
 """What the readers of documents with media hand on: the text, and the images and videos attached to places in it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, NamedTuple
 
 from k3train.data.media.pixels import Size
@@ -9,6 +9,8 @@ MISSING, CORRUPT, TOO_LARGE, STATIC = "missing_media", "corrupt_media", "media_t
 LOSSES = (MISSING, CORRUPT, TOO_LARGE, STATIC)
 LONGEST_CAPTION = 1024
 """Up to this many bytes, a document's text only describes its media, and no rule for text judges it."""
+LONGEST_ALT_TEXT = 256
+"""Up to this many bytes, it is not worth keeping a second encoding of a picture for."""
 
 Opener = Callable[[], IO[bytes]]
 
@@ -45,3 +47,5 @@ class Record(NamedTuple):
     source: str
     text: bytes
     media: list[Attachment]
+    stamps: Sequence[dict] = ()
+    """Of the local files that its media were looked for in, once they are loaded."""

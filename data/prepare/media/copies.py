@@ -9,6 +9,7 @@ from k3train.data.arrays import bounds, by_value, flatten, owners
 from k3train.data.prepare.catalog import KEPT, Catalog
 from k3train.data.prepare.dedup import pairs_by_key, write_keys
 from k3train.data.prepare.media import likeness
+from k3train.data.prepare.media.attachments import LONGEST_ALT_TEXT
 from k3train.data.prepare.shard import Shard
 from k3train.data.prepare.shingles import estimated_similarity, mix
 from k3train.data.prepare.workers import Workers
@@ -17,12 +18,14 @@ TITLE = "Finding copies of pictures"
 PAIRS_PER_TASK = 1 << 11
 ITEMS_AT_ONCE = 1 << 14
 SAME_SHAPE = 0.05
+MOST_COMPARED = 4
 
 
 def drop_copies(catalog: Catalog, threshold: float, workers: Workers) -> None:
-    """A document goes if `threshold` of its items are copies, and its text is a caption or is a near copy too.
+    """A document goes if `threshold` of its items are copies, and it has nothing else to give.
 
-    So neither a logo that many pages share nor an article's stock photograph costs any text.
+    That is so if its text is a near copy too, or is only the alt text of pictures that were encoded again. So neither a
+    logo that many pages share nor several captions or questions for one file cost any text.
     """
     documents = [span.start + catalog.shards[i].shelf.items()["document"].to_numpy() for i, span in catalog.spans()]
     edges, owner = bounds(np.array([len(found) for found in documents])), np.concatenate(documents)
@@ -32,19 +35,29 @@ def drop_copies(catalog: Catalog, threshold: float, workers: Workers) -> None:
     chunks = [pairs[start : start + PAIRS_PER_TASK] for start in range(0, len(pairs), PAIRS_PER_TASK)]
     verified = workers.run(TITLE, _verify, [(catalog.shards, edges, chunk) for chunk in chunks])
     pairs, counts = pairs[np.concatenate([np.zeros(0, bool), *verified])], np.bincount(owner)
-    is_caption = catalog.captions()
+    digests = np.concatenate([shard.shelf.items()["digest"].to_numpy() for shard in catalog.shards])
+    is_caption, catalog.family = catalog.captions(), np.arange(len(catalog.reason))
     for document, members in by_value(owner[pairs[:, 0]]):
         matches = pairs[members][catalog.reason[owner[pairs[members, 1]]] == KEPT]
         if len(set(matches[:, 0].tolist())) >= threshold * counts[document]:
-            original = Counter(owner[matches[:, 1]].tolist()).most_common(1)[0][0]
-            if is_caption[document] or _text_similarity(catalog, document, original) >= threshold:
+            originals = [other for other, _ in Counter(owner[matches[:, 1]].tolist()).most_common(MOST_COMPARED)]
+            alike = [other for other in originals if _text_similarity(catalog, document, other) >= threshold]
+            original = (alike or originals)[0]
+            is_same_file = (digests[matches[:, 0]] == digests[matches[:, 1]]).any()
+            is_alt_text = catalog.bytes[document] <= LONGEST_ALT_TEXT and not is_same_file
+            shows_held_out = is_caption[document] and owner[matches[:, 1]].min() < catalog.given
+            if is_alt_text or shows_held_out or alike:
                 catalog.drop(np.array([document]), np.array([original]), "perceptual_duplicate")
+            elif is_caption[document]:
+                catalog.family[document] = catalog.family[original]
 
 
 def _text_similarity(catalog: Catalog, *documents: int) -> float:
+    if catalog.bytes[documents[0]] <= LONGEST_ALT_TEXT:  # it has no signature
+        return 0
     homes = owners(catalog.edges, np.array(documents))
-    signatures = (catalog.shards[i].signature(n - catalog.edges[i]) for i, n in zip(homes, documents, strict=True))
-    return float(estimated_similarity(*signatures))
+    signatures = [catalog.shards[i].signature(n - catalog.edges[i]) for i, n in zip(homes, documents, strict=True)]
+    return float(estimated_similarity(*signatures)) if signatures[0].any() else 0
 
 
 def _sketches(items: pa.Table) -> np.ndarray:

@@ -12,9 +12,9 @@ import xxhash
 from k3train.data.arrays import bounds
 from k3train.data.config import DataConfig
 from k3train.data.prepare.filters import Cut, filter_batch
-from k3train.data.prepare.media.attachments import LONGEST_CAPTION, Record
+from k3train.data.prepare.media.attachments import LONGEST_ALT_TEXT, LONGEST_CAPTION, Record
 from k3train.data.prepare.media.shelf import ShelfWriter
-from k3train.data.prepare.shingles import BINS
+from k3train.data.prepare.shingles import BINS, signatures
 from k3train.data.prepare.tokenizer import Tokenizer
 
 UNSIGNED = np.zeros(BINS, np.uint8)
@@ -40,6 +40,8 @@ def illustrate(record: Record, number: int, shelf: ShelfWriter, config: DataConf
         rules = replace(config, filters=[name for name in config.filters if name != "truncated"])
         kept, (reason,), cuts, (signature,) = filter_batch(pa.array([text], pa.large_binary()), rules)
         text, reason = kept[0].as_py(), None if reason == "empty" else reason
+    elif len(text) > LONGEST_ALT_TEXT:
+        (signature,) = signatures(np.frombuffer(text, np.uint8), np.array([0, len(text)]))
     items, places, losses, lost = [], [], [], []
     for attachment in record.media if reason is None else ():
         rows, left_out = shelf.load(attachment, number)
@@ -48,6 +50,7 @@ def illustrate(record: Record, number: int, shelf: ShelfWriter, config: DataConf
         lost += [] if rows else left_out
         nothing = {"start": attachment.place, "bytes": 0, "tokens": 0}
         losses += [{"reason": loss.reason, "excerpt": loss.detail, **nothing} for loss in left_out]
+    shelf.stamps += record.stamps
     if 2 * len(lost) >= len(record.media) and len(record.text) <= LONGEST_CAPTION:
         reason, detail, items, places, losses = lost[0].reason, lost[0].detail, [], [], []
     seed = xxhash.xxh3_64_intdigest(repr((places, [item["digest"] for item in items])).encode()) if items else 0

@@ -12,7 +12,7 @@ from k3train.data.media import pixels
 from k3train.data.prepare.media.attachments import CORRUPT, TOO_LARGE, Clip, Loss, Opener
 from k3train.data.prepare.media.likeness import sketch
 
-LARGEST_FILE = 1 << 30
+LARGEST_FILE, LONGEST_SIDE = 1 << 30, 1 << 18
 WORTH_SHRINKING = 4
 """An image with this many times the pixels that the model sees is stored as the model sees it, without loss."""
 
@@ -40,13 +40,14 @@ def read_image(open_file: Opener, config: MediaConfig) -> tuple[bytes, Image.Ima
         check_size(header.size, config)
         header.verify()  # a PNG's checksums, which decoding passes over
         image = pixels.upright(pixels.open_image(data))
-        image.load()
     return data, image
 
 
 def check_size(size: pixels.Size, config: MediaConfig) -> None:
     if size[0] * size[1] > config.max_pixels:
         raise Loss(TOO_LARGE, f"{size[0]}x{size[1]} is more than media.max_pixels={config.max_pixels}")
+    if max(size) > LONGEST_SIDE:  # each line costs far more than its pixels
+        raise Loss(TOO_LARGE, f"{size[0]}x{size[1]} has a side of more than {LONGEST_SIDE:,} pixels")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from k3train.data.media.pixels import Size
+from k3train.data.media.pixels import LONGEST_SIDE, Size
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -32,7 +32,7 @@ def thumbnail(image: "Image", size: Size) -> np.ndarray:
     return np.asarray(image.resize(size, Resampling.BILINEAR), np.float32)
 
 
-def blurred_size(size: Size, longest: int) -> Size:
+def blurred_size(size: Size, longest: int = LONGEST_SIDE) -> Size:
     """Small enough that compression's noise averages out."""
     scale = min(1 / 3, longest / max(size))
     return max(round(size[0] * scale), min(size[0], 8)), max(round(size[1] * scale), min(size[1], 8))
@@ -75,7 +75,7 @@ def is_copy(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
     from PIL import Image
 
     height, width = np.minimum(first[0].shape, second[0].shape)[:2].tolist()
-    size = blurred_size((width, height), 256)
+    size = blurred_size((width, height))
     sides = [np.array([thumbnail(Image.fromarray(frame), size) for frame in frames]) for frames in (first, second)]
     sides = [(side + side @ LUMA) / 2 for side in sides]  # colour counts half, as compression blurs it most
     return len(first) == len(second) and difference(*(x.reshape(1, -1) for x in sides))[0] <= COPY_TOLERANCE

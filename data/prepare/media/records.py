@@ -27,11 +27,24 @@ class Reference(NamedTuple):
     is_video: bool
 
 
-def is_multimodal(fields: dict[str, Any], columns: list[str], config: DataConfig) -> bool:
-    """Whether a record has media, or is laid out as if it might."""
+def is_laid_out(fields: dict[str, Any], columns: list[str], config: DataConfig) -> bool:
+    """Whether a record keeps its text as only those with media do: in parts, or under another name."""
+    if not columns or not isinstance(fields.get(config.text_column, []), list):
+        return False
     text = _text_of(fields, config)
     has_parts = isinstance(text, list) and any(isinstance(part, dict) for part in text)
-    return any(name in fields for name in columns) or bool(columns and has_parts)
+    return has_parts or any(name in fields for name in columns)
+
+
+def values_of(fields: dict[str, Any], columns: list[str]) -> list[str | bytes]:
+    """The files, paths and other strings that a record has under these keys."""
+    found = (fields[name] for name in columns if name in fields)
+    each = (_content(value) for some in found for value in (some if isinstance(some, list) else [some]))
+    return [value for value in each if value and isinstance(value, str | bytes)]
+
+
+def _content(value: Any) -> Any:
+    return value.get("bytes") or value.get("path") if isinstance(value, dict) else value
 
 
 def arrange(fields: dict[str, Any], columns: list[str], config: DataConfig) -> list[str | Reference]:
@@ -129,7 +142,7 @@ def _load(reference: Reference, find: Finder, config: MediaConfig) -> Iterator[C
 
 
 def _open(value: Any, find: Finder) -> IO[bytes]:
-    value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
+    value = _content(value)
     if isinstance(value, bytes):
         return io.BytesIO(value)
     if not isinstance(value, str):

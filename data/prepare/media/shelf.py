@@ -12,6 +12,7 @@ import xxhash
 from k3train.data.media.items import PICTURE, Markers, Picture, pictures_of, placeholders, stamped
 from k3train.data.media.pixels import grid_of
 from k3train.data.prepare.media.attachments import Attachment, Clip, Loss
+from k3train.data.prepare.media.stamps import NAMED, STAMPS, Stamp
 from k3train.data.prepare.tokenizer import Tokenizer
 from k3train.data.store import read_table, write_table
 
@@ -50,6 +51,8 @@ class ShelfWriter:
         self.table = stack.enter_context(pa.ipc.new_file(str(folder / "items.arrow"), ITEMS))
         self.files: list[dict] = []
         stack.callback(lambda: write_table(folder / "files.arrow", pa.Table.from_pylist(self.files, FILES)))
+        self.stamps: list[Stamp] = []
+        stack.callback(lambda: write_table(folder / NAMED, pa.Table.from_pylist(self.stamps, STAMPS)))
         self._spell = lru_cache(maxsize=4096)(lambda text: tokenizer.encode(pa.array([text], pa.large_binary()))[0])
 
     def load(self, attachment: Attachment, document: int) -> tuple[list[dict], list[Loss]]:
