@@ -25,7 +25,7 @@ from tests.support import ALONE, assert_close, copies, tiny
 LENGTH = 21
 TOWER = "model.vision={layers:1,hidden:16,heads:2,head_dim:8,mlp_width:24,table_rows:3,table_columns:5}"
 SETTINGS = (
-    *(TOWER, "model.mtp=true", "model.layers=4", "model.init_std=0.1", "run.patches=30", "run.micro_batch=21"),
+    *(TOWER, "model.mtp=true", "model.layers=2", "model.init_std=0.1", "run.patches=30", "run.micro_batch=21"),
     f"curriculum.stages=[{{length:{LENGTH},batch:{3 * LENGTH},tokens:{3 * LENGTH}}}]",
 )
 # The row, start and grid of each item: several, some across shards; then fewer than there are ranks; then none.
@@ -65,7 +65,7 @@ def compare(dtype, layouts):
 
 
 QUANTISED = "curriculum.stages.0.quantised=true", "model.latent=32", "model.expert_width=32"
-EVERY_AXIS = "parallel.pp=2", "parallel.cp=2", "parallel.ep=2"
+EVERY_AXIS = "model.layers=4", "parallel.pp=2", "parallel.cp=2", "parallel.ep=2"
 CASES = {
     "fp64": (3, torch.float64, [[], ["parallel.cp=3", "parallel.shard=0", "run.activations=recompute"]]),
     "every axis": (
