@@ -33,7 +33,9 @@ class Graphs:
 
     def free(self) -> None:
         """Give up the graphs' memory, which eager work cannot use. They are recorded again when next needed."""
-        self.recorded.clear()
+        if self.recorded:
+            self.recorded.clear()
+            torch.cuda.empty_cache()  # or their pool stays until the card is full, and loading a kernel finds no room
 
     def _record(
         self, key: Hashable, function: Callable[[Tensor], None], like: Tensor

@@ -63,7 +63,7 @@ class Trainer:
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
         self.mtp_loss = prediction.loss if (prediction := self.parts[-1].prediction) else torch.zeros_like(self.loss)
         self.slot: Slot | None = None
-        self.uncompiled = on_kernels
+        self.uncompiled, self.replaying = on_kernels, False
 
     def step(self, micros: Sequence[MicroBatch], lr: float | None) -> Outcome:
         """Every rank sees the same outcome. A non-finite one changes nothing, and nor does a step with no rate."""
@@ -91,7 +91,7 @@ class Trainer:
     def update(self, outcome: Outcome, lr: float) -> None:
         clip = min(1, self.recipe.optim.clip_norm / (outcome.grad_norm + 1e-6))
         rates = torch.tensor([lr, clip / max(outcome.work.labels, 1)], dtype=wide_dtype(self.dtype))
-        self.graphs.run("update" if self.mesh.world.size == 1 else None, self._update, rates)
+        self.graphs.run("update" if self.replaying and self.mesh.world.size == 1 else None, self._update, rates)
 
     @torch.no_grad()
     def score(self, micros: Sequence[MicroBatch]) -> tuple[float, Work]:
@@ -127,13 +127,14 @@ class Trainer:
     def _in_turn(self, micros: Sequence[MicroBatch], visuals: Sequence[Tensor | None]) -> None:
         first, tokens = micros[0], micros[0].columns.shape[1]
         replayable = torch.is_grad_enabled() and first.context.group.size == 1
-        if not (replayable := replayable and self.graphs.enabled and Policy.parse(first.activations).replayable):
+        self.replaying = replayable and self.graphs.enabled and Policy.parse(first.activations).replayable
+        if not self.replaying:
             self.graphs.free()
         elif visuals[0] is not None and not (self.slot and len(self.slot.tokens) == tokens):
             self.graphs.free()
             self.slot = Slot(visuals[0], tokens)
         for count, (micro, visual) in enumerate(zip(micros, visuals, strict=True), 1):
-            key = (tokens, micro.row, micro.whole_rows, micro.activations, micro.quantised) if replayable else None
+            key = (tokens, micro.row, micro.whole_rows, micro.activations, micro.quantised) if self.replaying else None
             with self.slot.holding(visual) if self.slot and key else nullcontext(visual) as held:
                 self.graphs.run(key, partial(self._micro_batch, micro, held, count == len(micros)), micro.columns)
 
