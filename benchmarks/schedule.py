@@ -11,7 +11,7 @@ from benchmarks.steps import STEPS
 from benchmarks.timing import Figures, release
 
 CASES = PARTS | STEPS  # the largest come last, when fewest other processes hold some of the card's memory
-WARMING_GIB = 40
+WARMING_GIB = 56
 
 
 def measure(jobs: list[tuple[str, str]], kernels: bool) -> dict[tuple[str, str], Figures]:
@@ -40,15 +40,16 @@ def measure(jobs: list[tuple[str, str]], kernels: bool) -> dict[tuple[str, str],
 
 def _work(name: str, side: str, kernels: bool, pipe: Connection, memory: Any, claiming: Any) -> None:
     case = CASES[name]
+    gib = 0 if side == "ours" and name in STEPS else case.warming_gib  # our steps compile on meta tensors
     try:
         with claiming:
-            for _ in range(case.warming_gib):
+            for _ in range(gib):
                 memory.acquire()
         try:
             case.warm(side)
         finally:
             release()
-            for _ in range(case.warming_gib):
+            for _ in range(gib):
                 memory.release()
         pipe.send("warm")
         pipe.recv()

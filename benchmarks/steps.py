@@ -13,14 +13,17 @@ import torch
 
 from benchmarks.timing import Figures, Work, activation_gib, as_graph, millis, peer, print_kernels, release
 from k3train.config.load import load_recipe
+from k3train.config.model import ModelConfig
 from k3train.model.packing import Packing
 from k3train.model.stack import K3
 from k3train.model.weights import initialise, install
 from k3train.ops import dispatch
 from k3train.ops.grads import attach_sum
+from k3train.ops.rehearsal import compiling_together
 from k3train.train.batches import micro_batches
 from k3train.train.loop import steps
 from k3train.train.setup import started
+from k3train.train.warm_up import rehearse
 
 CUDA = torch.device("cuda")
 PEER_TOKENS = 32_768  # of its micro-batch, at which both sides' memory is measured
@@ -37,19 +40,25 @@ def peer_micro_batch(shape: object) -> tuple[torch.nn.Module, Work]:
     return model, lambda: model(tokens).backward()
 
 
+def compile_ours(config: ModelConfig, row: int, fp8: bool) -> None:
+    with dispatch.forced("fp8" if fp8 else None), compiling_together(CUDA):
+        rehearse(config, PEER_TOKENS, row)
+
+
 @dataclass
 class Step:
     recipe: str
-    warming_gib: int
+    warming_gib: int  # of the peer
     steps: int  # the later half are timed
     settings: Sequence[str] = ()
     whole_rows: bool = True
     peer: str | None = None  # another case whose peer this one shares
 
     def warm(self, side: str) -> None:
-        """Compile on a few layers, which leaves the card's memory to others."""
+        """The peer compiles on a few layers, which leaves the card's memory to others."""
         if side == "ours":
-            self.train(1, "model.layers=2", "run.micro_batch=32768")
+            recipe = load_recipe([f"recipe={self.recipe}", *self.settings])
+            compile_ours(recipe.model, recipe.curriculum.stages[0].length, recipe.precision == "fp8")
             return
         shape = peer().SHAPES[self.recipe]
         peer_micro_batch(replace(shape, mixers="KMKK", block=1))[1]()  # as many AttnRes sources as the whole has
@@ -60,7 +69,7 @@ class Step:
 
     def measure(self, side: str, list_kernels: bool) -> Figures:
         if side == "ours":
-            return self.train(self.steps, list_kernels=list_kernels)
+            return self.train(self.steps, list_kernels)
         shape = peer().SHAPES[self.recipe]
         (model, micro_batch), wrap = peer_micro_batch(shape), as_graph if shape.graphed else lambda work: work
         micro_batch()
@@ -70,11 +79,11 @@ class Step:
         update()
         return {"ms": micro_ms + millis(wrap(update)), "activation GiB": memory}
 
-    def train(self, count: int, *settings: str, list_kernels: bool = False) -> Figures:
+    def train(self, count: int, list_kernels: bool) -> Figures:
         with tempfile.TemporaryDirectory() as folder:
             text = Path(folder, "text.txt")  # the standard library as one document, so that each row is one piece of it
             text.write_bytes(b"".join(map(Path.read_bytes, sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))))
-            arguments = [f"recipe={self.recipe}", f"run.dir={folder}/run", *self.settings, *settings]
+            arguments = [f"recipe={self.recipe}", f"run.dir={folder}/run", *self.settings]
             arguments += [f"data.path={text}", f"data.cache={folder}"] if self.whole_rows else []
             with started(load_recipe(arguments)) as run:
                 run.saver.wait()
@@ -107,12 +116,15 @@ class Slice:
     warming_gib: int = 26
     peer: str | None = None
 
-    def micro_batch(self, side: str, layers: int) -> Work:
+    @property
+    def config(self) -> ModelConfig:
+        released = load_recipe(["recipe=k3_2p8t", "model.mtp=false", "model.vision.layers=0"]).model
+        return replace(released, vocab=8192, layers=4, experts=28, block=2, dense_layers=0)
+
+    def micro_batch(self, side: str) -> Work:
         if side == "peer":
-            return peer_micro_batch(replace(peer().SHAPES["k3_slice"], mixers="KKKM"[-layers:]))[1]
-        shape = [f"model.layers={layers}", "model.experts=28", "model.block=2", "model.dense_layers=0"]
-        shape += ["model.mtp=false", "model.vision.layers=0"]
-        model, weights = K3(load_recipe(["recipe=k3_2p8t", "model.vocab=8192", *shape]).model), {}
+            return peer_micro_batch(peer().SHAPES["k3_slice"])[1]
+        model, weights = K3(self.config), {}
         for name, declared in model.declared.items():
             initialise(master := torch.empty(declared.shape, device=CUDA), 0, name, declared.init, 0.02, seed=0)
             weights[name] = master if declared.role.wide else master.bfloat16()
@@ -124,10 +136,13 @@ class Slice:
         return in_path(lambda: model(tokens[:-1], tokens[1:], Packing.of_rows(1, 8192, CUDA)).backward())
 
     def warm(self, side: str) -> None:
-        self.micro_batch(side, 2)()
+        if side == "ours":
+            compile_ours(self.config, 8192, self.path == "fp8")
+        else:
+            peer_micro_batch(replace(peer().SHAPES["k3_slice"], mixers="KM"))[1]()
 
     def measure(self, side: str, list_kernels: bool) -> Figures:
-        work = self.micro_batch(side, 4)
+        work = self.micro_batch(side)
         work()
         release()
         if list_kernels and side == "ours":
