@@ -36,6 +36,8 @@ class RunConfig:
     """`keep`, `fp8`, `recompute`, `segment` or `segment:TOKENS`, each with or without `+offload`; see
     [long context](long-context.md). One policy, or a list with one for each curriculum stage; `auto` is the fastest
     that fits and leaves the gradients unchanged."""
+    check_memory: bool = True
+    """Refuse a run that is estimated not to fit. `false` tries it anyway."""
     patches: int = 16_384
     """Patches that the vision tower takes in one pass, or one image's if that is more. The result is the same."""
     device: str = "auto"

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from k3train.config.activations import Policy
 from k3train.config.recipe import AUTO, MICRO_BATCH, Recipe, of_stage
 from k3train.plan.layout import Layout
 from k3train.plan.machines import Machine
@@ -26,9 +27,14 @@ class Option(NamedTuple):
 class Plan(NamedTuple):
     option: Option
     memory: Memory  # of the fullest rank
-    needed: float  # its peak, and what the allocator holds beside that for the update's graph
+    needed: float  # its peak, and what the allocator holds beside that because of CUDA graphs
     host: float  # bytes that a rank offloads, at the most
-    load: float  # the share of the device's memory or of the host's, whichever is more
+    device_load: float  # each is a share of that memory
+    host_load: float
+
+    @property
+    def load(self) -> float:
+        return max(self.device_load, self.host_load)
 
     @property
     def fits(self) -> bool:
@@ -45,11 +51,11 @@ class Planner(NamedTuple):
         return cls(recipe, Layout.of(recipe, ranks), machine)
 
     def plans(self) -> list[Plan]:
-        """For each stage, the fastest that fits; or else the leanest."""
+        """For each stage, the fastest that fits; or else the nearest to fitting."""
         found = []
         for index in range(len(self.recipe.curriculum.stages)):
             options = list(self.options(index, self.recipe.cp(index)))
-            found.append(self.fastest(options) or self.sized(options[-1]))
+            found.append(self.fastest(options) or self.nearest(options))
         return found
 
     def options(self, index: int, cp: int, policies: Iterable[str] = (), least_segment: int = 0) -> Iterator[Option]:
@@ -65,24 +71,31 @@ class Planner(NamedTuple):
                     yield Option(speed(*self, count, each), tokens, count, each)
             last = work
 
-    def fastest(self, options: Iterable[Option]) -> Plan | None:
+    def fastest(self, options: Iterable[Option], room: float = ROOM) -> Plan | None:
         """That fits. Most that do not are told by a bound or by one rank, which saves measuring them."""
         depth = self.layout.parallel.pp
         ranks = sorted(range(depth), key=lambda rank: 0 < rank < depth - 1)
         for option in sorted(options, key=lambda option: option.speed.seconds):
             bounds = (least(*self, rank, option.passes, option.work).total for rank in ranks)
-            may_fit = all(bound <= ROOM * self.machine.memory for bound in bounds)
-            if may_fit and all(self.sized(option, [rank]).fits for rank in ranks):
+            may_fit = all(bound <= room * self.machine.memory for bound in bounds)
+            if may_fit and all(self.sized(option, [rank]).load <= room for rank in ranks):
                 return self.sized(option)
         return None
+
+    def nearest(self, options: list[Option]) -> Plan:
+        """The leanest are far slower, and gain nothing where the update sets the peak or the host is what is full."""
+        on_device = [option for option in options if not Policy.parse(option.work.activations).offload]
+        leanest = [self.sized(option) for option in options[-1:] + on_device[-1:]]
+        load = min(plan.load for plan in leanest)
+        return (load <= 1 and self.fastest(options, min(load + 0.01, 1))) or leanest[0]
 
     def sized(self, option: Option, ranks: Iterable[int] = ()) -> Plan:
         peaks = [peak(*self, rank, option.passes, option.work) for rank in ranks or range(self.layout.parallel.pp)]
         memory, host = max((memory for memory, _ in peaks), key=sum), max(host for _, host in peaks)
         saved = memory.gradients + memory.optimiser  # a checkpoint's copy of masters and moments is on the host too
-        needed = memory.total + unshared(self.layout, self.machine, option.work)
-        load = max(needed / self.machine.memory, host and (host + saved) / self.machine.host_memory)
-        return Plan(option, memory, needed, host, load)
+        needed = memory.total + unshared(*self, option.work)
+        host_load = host and (host + saved) / self.machine.host_memory
+        return Plan(option, memory, needed, host, needed / self.machine.memory, host_load)
 
 
 def _policies(allowed: range, machine: Machine) -> list[str]:

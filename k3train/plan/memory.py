@@ -88,15 +88,19 @@ def peak(recipe: Recipe, layout: Layout, machine: Machine, rank: int, count: int
     return memory._replace(activations=activations, working=working), in_flight * max(kept - stays, 0)
 
 
-def unshared(layout: Layout, machine: Machine, work: Pass) -> float:
-    """Beside the peak: as a graph, the update runs small buckets on streams of their own, each with its own pool."""
-    if not (machine.kernels and layout.ranks == 1 and work.alone and Policy.parse(work.activations).replayable):
+def unshared(recipe: Recipe, layout: Layout, machine: Machine, work: Pass) -> float:
+    """Beside the peak. A CUDA graph holds its memory between replays, and lends none to eager work or other streams."""
+    if not (machine.kernels and work.alone and Policy.parse(work.activations).replayable):
         return 0
-    buckets: Counter[Role] = Counter()
+    towers = [tower_footprint(tower, recipe.run.patches, machine) for tower in layout.towers]
+    seeing = sum(tower.peak - tower.kept * (work.activations == "keep") for tower in towers)
+    if layout.ranks > 1:  # the update has collectives, so it is eager too
+        return max(seeing, _update(recipe, layout, machine, 0))
+    buckets: Counter[Role] = Counter()  # the small ones are updated on streams of their own
     for piece in layout.pieces(0) + layout.towers:
         for parameter in piece.declared:
             buckets[parameter.role] += parameter.shape.numel()
-    return sum((10 if role.block else 4) * size for role, size in buckets.items() if size < FILLS_CARD)
+    return seeing + sum((10 if role.block else 4) * size for role, size in buckets.items() if size < FILLS_CARD)
 
 
 def _in_flight(layout: Layout, rank: int, count: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 
 from rich.console import Console
 from rich.table import Table
@@ -9,7 +10,7 @@ from rich.table import Table
 from k3train.config.plan import PlanConfig
 from k3train.config.recipe import Recipe
 from k3train.data import Curriculum
-from k3train.errors import UserError
+from k3train.errors import UserError, require
 from k3train.model.counts import count
 from k3train.parallel.config import ParallelConfig
 from k3train.plan.choose import ROOM, Plan, Planner
@@ -26,6 +27,11 @@ CAVEAT = (
 
 def report(recipe: Recipe, config: PlanConfig) -> None:
     machine = gpu_named(config.gpu).running(recipe)
+    require(
+        not machine.kernels or find_spec("triton"),
+        "The kernels' memory is traced with Triton, which is not installed: run pip install triton on Linux, "
+        "or add run.kernels=false for rough figures of the reference ops.",
+    )
     memory = config.gpu_gib * GIB if config.gpu_gib else machine.memory
     machine = replace(machine, memory=memory, host_memory=config.host_gib * GIB)
     console = Console(markup=False, highlight=False, soft_wrap=True)
@@ -102,7 +108,7 @@ def _table(recipe: Recipe, plans: Sequence[Plan], ranks: int, machine: Machine) 
     row("activations", lambda plan: plan.option.work.activations)
     table.add_row("estimated GiB on the fullest rank")
     sizes([*Memory._fields, "peak"], lambda plan: [*plan.memory, plan.memory.total])
-    sizes(["held for the update's graph", "offloaded to the host"], lambda p: [p.needed - p.memory.total, p.host])
+    sizes(["held beside CUDA graphs", "offloaded to the host"], lambda p: [p.needed - p.memory.total, p.host])
     row("  fits", lambda plan: "yes" if plan.fits else "barely" if plan.load <= 1 else "NO")
     table.add_row("estimated GiB a rank sends in a step")
     sizes(Traffic._fields, lambda plan: plan.option.speed.traffic)

@@ -5,11 +5,12 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from omegaconf import OmegaConf
 
 from k3train.config.recipe import Recipe
 from k3train.data import Curriculum, Loader, TokenStore, prepare_store
@@ -20,7 +21,7 @@ from k3train.parallel.mesh import Mesh, arrange, pick_device, world_group, world
 from k3train.plan.machines import Machine, this_machine
 from k3train.plan.settle import settled
 from k3train.train.checkpoint import saved_steps
-from k3train.train.folder import claimed, first_budget, recorded_store, require_agreement
+from k3train.train.folder import claimed, first_budget, recorded_store, replace_file, require_agreement
 from k3train.train.init_from import check_initial
 from k3train.train.run import Run
 
@@ -29,9 +30,11 @@ from k3train.train.run import Run
 def started(recipe: Recipe) -> Iterator[Run]:
     if recipe.run.init_from and not saved_steps(Path(recipe.run.dir)):
         check_initial(Path(recipe.run.init_from).expanduser(), recipe.model)
-    recipe = replace(recipe)  # the caller's stays as it was given
-    with prepared(recipe) as (store, loader, mesh, dtype), claimed(Path(recipe.run.dir), mesh):
-        run = Run(recipe, store, loader, mesh, dtype)
+    chosen = replace(recipe)
+    with prepared(chosen) as (store, loader, mesh, dtype), claimed(Path(recipe.run.dir), mesh):
+        run = Run(chosen, store, loader, mesh, dtype)
+        if mesh.leads:  # with `auto` as it was given, so that this file suits any machine as a recipe
+            replace_file(run.folder / "config.yaml", OmegaConf.to_yaml(asdict(recipe)))
         with run.saver.thread:  # whatever ends the run, a save under way is finished before the folder is given up
             yield run
 
@@ -57,8 +60,8 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
         "precision=fp8 needs the kernels on a Hopper or later GPU: use bf16.",
     )
     with forced("fp8" if fp8 else None if recipe.run.kernels else "reference"):
-        machine = this_machine(device).running(recipe)
-        settled(recipe, world_size(), machine)  # to refuse before the data is prepared
+        machine, done = this_machine(device).running(recipe), max(saved_steps(Path(recipe.run.dir)), default=0)
+        settled(recipe, world_size(), machine, done)  # to refuse before the data is prepared
         curriculum = Curriculum(recipe.curriculum.stages)
         store = TokenStore(prepare_store(recipe.data, first_budget(recipe), recorded_store(recipe)))
         require(
@@ -74,7 +77,7 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
             _keep_freed_memory()
         with world_group(device, recipe.parallel.timeout) as world:
             require_agreement(recipe, store, world)
-            recipe.run = settled(recipe, world.size, _smallest(machine, world))
+            recipe.run = settled(recipe, world.size, _smallest(machine, world), done)
             yield store, loader, arrange(world, recipe.parallel, device), machine.dtype
 
 

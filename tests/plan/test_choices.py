@@ -10,6 +10,7 @@ import torch
 from k3train.config.load import load_recipe
 from k3train.errors import UserError
 from k3train.launch.plan import main
+from k3train.plan import report
 from k3train.plan.choose import Planner
 from k3train.plan.machines import GIB, H100, this_machine
 from k3train.plan.settle import settled
@@ -66,6 +67,71 @@ def test_a_last_stage_that_cannot_fit_is_refused_before_the_first_step(corpus, t
             pretrain(tiny(*settings))
         assert not (tmp_path / "run").exists()
         pretrain(tiny(*settings, "run.stop_step=2"))
+
+
+@pytest.mark.parametrize("memory", [1000, 3e6], ids=["the weights", "a stage"])
+def test_there_is_a_way_past_the_estimate(memory):
+    with pytest.raises(UserError, match=r"run\.check_memory=false"):
+        settled(tiny(LONG), 1, replace(CPU, memory=memory))
+    assert settled(tiny(LONG, "run.check_memory=false"), 1, replace(CPU, memory=memory))
+
+
+def test_the_rough_estimate_of_the_reference_ops_gets_the_benefit_of_the_doubt():
+    settings = [LONG, "run.activations=keep"]
+    assert settled(tiny(*settings), 1, replace(CPU, memory=needs(1, *settings) / 1.6))
+
+
+def test_a_stage_that_is_over_need_not_fit(corpus, tmp_path):
+    stages = "curriculum.stages=[{length:16,batch:2048,tokens:2048},{length:32,batch:32,tokens:32}]"
+    settings = [f"data.path={corpus}", f"run.dir={tmp_path}", "model.layers=2", "eval.tokens=0", stages]
+    settings += ["run.micro_batch=2048", "run.activations=keep"]
+    with with_memory(needs(0, *settings) / 4), pytest.raises(UserError, match="Stage 1"):
+        pretrain(tiny(*settings))
+    pretrain(tiny(*settings, "run.stop_step=1"))
+    with with_memory(needs(0, *settings) / 4):
+        pretrain(tiny(*settings))
+    assert len(logged(tmp_path)) == 2
+
+
+def test_a_runs_config_chooses_afresh_on_another_machine(corpus, tmp_path, capsys):
+    stages = "curriculum.stages=[{length:16,batch:16,tokens:16},{length:512,batch:512,tokens:512}]"
+    settings = [f"data.path={corpus}", f"run.dir={tmp_path}", "model.layers=2", "eval.tokens=0", stages]
+    pretrain(tiny(*settings, "run.stop_step=1"))
+    assert "recompute" not in capsys.readouterr().out
+    with with_memory(needs(1, *settings)):
+        pretrain(load_recipe([f"recipe={tmp_path}/config.yaml", "run.stop_step=2"]))
+    assert "run.activations=recompute" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("share", "most"), [(1e4, 32_768), (4, 512), (1.2, 256)])
+def test_held_out_text_goes_in_micro_batches_that_fit_though_a_step_is_smaller(share, most):
+    settings = ["curriculum.stages=[{length:16,batch:256,tokens:256}]"]
+    run = settled(tiny(*settings), 1, replace(CPU, memory=share * needs(0, *settings)))
+    assert (run.micro_batch, run.activations) == (most, ["keep"])
+
+
+def test_a_full_card_is_not_slowed_for_nothing_and_needs_no_room_on_the_host():
+    """The update sets the peak here."""
+    recipe = load_recipe(["recipe=k3_1b", "curriculum.stages=[{length:8192,batch:8192,tokens:8192}]"])
+    for host in (256, 8):
+        assert settled(recipe, 1, replace(H100, memory=23.6 * GIB, host_memory=host * GIB)).activations == ["recompute"]
+
+
+@pytest.mark.parametrize(("ranks", "settings"), [(2, []), (1, ["model.vision.layers=2", "run.activations=fp8"])])
+def test_eager_work_gets_room_beside_a_graph(ranks, settings):
+    def beside(*more):
+        (plan,) = Planner.of(load_recipe(["recipe=k3_proxy", *more]), ranks, H100).plans()
+        return plan.needed - plan.memory.total
+
+    assert beside(*settings) > (beside() if settings else 0) >= beside(*settings, "run.graphs=false") == 0
+
+
+def test_planning_without_triton(monkeypatch, capsys):
+    monkeypatch.setattr(report, "find_spec", lambda _: None)
+    with pytest.raises(UserError, match=r"Triton.*run.kernels=false"):
+        main(["recipe=k3_tiny"])
+    main(["recipe=k3_tiny", "run.kernels=false"])
+    assert "Every stage fits" in capsys.readouterr().out
 
 
 def test_too_little_host_memory_is_named():
