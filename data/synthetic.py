@@ -24,6 +24,8 @@ from k3train.data.config import SHORTEST_TASK
 from k3train.data.store import Split, TokenStore
 
 MOST_NOTES = 512
+MOST_HELD_OUT_NOTES = 64
+"""More would take numbers of four digits, and a long row would test those rather than its length."""
 TOKENS_PER_NOTE = 256
 MOST_RECALLS = 256
 TOKENS_PER_RECALL = 32
@@ -94,7 +96,7 @@ class Tasks:
         self._fitness = 2 * (first == 10) + (first == 32) - (first & 0xC0 == 0x80)
 
     def sample(self, task: str, length: int, rng: np.random.Generator) -> Sample:
-        count = min(max(length // TOKENS_PER_NOTE, 2), MOST_NOTES)
+        count = min(max(length // TOKENS_PER_NOTE, 2), MOST_HELD_OUT_NOTES if self.held_out else MOST_NOTES)
         if task == "recall":
             return self._recall(length, rng)
         if task == "reorder":

@@ -1,7 +1,7 @@
 """Score a trained model: held-out loss by source and by position, and retrieval by length and depth.
 
     python launch/evaluate.py run.dir=runs/k3_small
-    python launch/evaluate.py run.dir=exports/small data.held_out_path=docs 'lengths=[256,4096]'
+    python launch/evaluate.py run.dir=exports/small data.held_out_path=docs tokens=65536 'lengths=[256,4096]'
 
 run.dir=             a run folder, a step-N folder inside one, or an exported folder
 step=                the checkpoint to take (default: the newest)

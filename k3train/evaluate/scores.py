@@ -11,7 +11,7 @@ from k3train.config.recipe import EvalConfig
 from k3train.data import TokenStore, held_out_rows, prepare_store
 from k3train.data.config import SHORTEST_TASK
 from k3train.data.store import is_store
-from k3train.data.synthetic import Tasks
+from k3train.data.synthetic import MOST_HELD_OUT_NOTES, TOKENS_PER_NOTE, Tasks
 from k3train.errors import UserError, require
 from k3train.evaluate.figures import draw
 from k3train.evaluate.losses import HeldOut, Loss
@@ -67,11 +67,11 @@ def _losses(text: HeldOut) -> dict[str, Any]:
 
 def _retrieval(config: EvaluateConfig, trained: Trained, text: HeldOut) -> dict[str, list[dict[str, Any]]]:
     stages = trained.recipe.curriculum.stages if trained.recipe else []
-    taught = [task for stage in stages if stage.synthetic for task in stage.tasks] or ["needles"]
+    taught = [task for stage in stages if stage.synthetic for task in stage.tasks]
     quarters = [text.length >> shift for shift in range(0, 32, 2) if text.length >> shift >= SHORTEST_TASK]
     lengths = sorted(set(quarters if config.lengths is None else config.lengths))
     tasks, results = Tasks(text.store, "held_out"), dict[str, list[dict[str, Any]]]()
-    for task in dict.fromkeys(taught if config.tasks is None else config.tasks) if lengths else ():
+    for task in dict.fromkeys((taught or ["needles"]) if config.tasks is None else config.tasks) if lengths else ():
         print(f"\n{task:10}{'questions':>10}{'% right':>9}   by depth, from the start of the row")
         for length in lengths:
             asked, right = (x.tolist() for x in retrieval(trained, tasks, task, length, text.tokens, config.depths))
@@ -79,6 +79,10 @@ def _retrieval(config: EvaluateConfig, trained: Trained, text: HeldOut) -> dict[
             results.setdefault(task, []).append(row)
             cells = "".join(f"{100 * r / a:7.1f}" if a else f"{'-':>7}" for a, r in zip(asked, right, strict=True))
             print(f"{length:10,}{sum(asked):10,}{100 * row['accuracy']:9.1f} {cells}", flush=True)
+    if stages and (untaught := [task for task in results if task not in taught]):
+        print(f"\nIts curriculum has no {' or '.join(untaught)}. Only a large model answers a task that it never met.")
+    elif results and (known := trained.longest_row) and known < min(lengths[-1], MOST_HELD_OUT_NOTES * TOKENS_PER_NOTE):
+        print(f"\nIt was trained on rows of up to {known:,}. Longer ones also hold more notes, and longer numbers.")
     return results
 
 
@@ -95,7 +99,7 @@ def _store(config: EvaluateConfig, trained: Trained) -> TokenStore:
             files = trained.tokenizer.folder
             end_of_text = trained.vocabulary.end_of_text
             data = replace(data, tokenizer=str(files) if files.exists() else "bytes", end_of_text=end_of_text)
-        store = TokenStore(prepare_store(data, 0))
+        store = TokenStore(prepare_store(data, 0, text_only=not trained.config.vision.layers))
         ours, theirs = trained.vocabulary, store.vocabulary
         require(
             ours.pieces.equals(theirs.pieces) and ours.end_of_text == theirs.end_of_text,

@@ -21,7 +21,7 @@ from k3train.model.released import CONFIG
 from k3train.model.stack import K3
 from k3train.model.vision import Vision
 from k3train.ops.dispatch import path_for
-from k3train.ops.experts import Rounding
+from k3train.ops.mx import FP4, rounded
 from k3train.parallel.mesh import pick_device
 from k3train.plan.machines import GIB, compute_dtype, this_machine
 from k3train.train.checkpoint import open_checkpoint
@@ -53,9 +53,10 @@ class Trained:
             f"{machine.memory / GIB:,.0f}: use a larger device, or an inference engine on the exported folder.",
         )
         model = self._filled(K3(self.config.released))
-        for module in model.modules():
-            if isinstance(module, RoutedExperts):  # as training scores it, and as an MXFP4 export computes
-                module.rounding = Rounding(weights=bool(self.stage and self.stage.quantised))
+        if self.stage and self.stage.quantised:  # as training scores it, and as an MXFP4 export computes
+            for module in model.modules():
+                for stack in module.parameters() if isinstance(module, RoutedExperts) else ():
+                    stack.copy_(rounded(stack, FP4))
         return model
 
     @cached_property

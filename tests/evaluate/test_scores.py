@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import shutil
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -21,11 +23,13 @@ from k3train.data.media.items import Item
 from k3train.data.synthetic import Tasks
 from k3train.errors import UserError
 from k3train.evaluate import retrieval, scoring
+from k3train.evaluate import trained as opening
 from k3train.evaluate.images import with_shuffled_images
 from k3train.evaluate.losses import HeldOut
 from k3train.evaluate.trained import Trained
 from k3train.launch import evaluate, export
 from k3train.model.pretrained import LanguageModel
+from k3train.plan.machines import H100
 from k3train.train.loop import pretrain
 from tests.data.corpora import numbered_store, prepared, prose, write_jsonl
 from tests.support import logged, tiny
@@ -190,6 +194,31 @@ def test_mistakes_are_named_before_anything_is_written(run, exported, texts, tmp
         with pytest.raises(UserError, match=message):
             evaluated(folder, None, f"output={tmp_path / 'scores'}", *settings)
     assert not (tmp_path / "scores").exists()
+
+
+def test_several_ranks_and_weights_that_do_not_fit_are_refused(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(opening, "this_machine", lambda _: replace(H100, memory=1000))
+    with pytest.raises(UserError, match="weights need"):
+        evaluated(run, None, f"output={tmp_path}")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match="not torchrun"):
+        evaluated(run, None)
+
+
+@pytest.mark.parametrize("task", ["needles", "chains", "sums", "reorder"])
+def test_numbers_stop_growing_with_the_row(trained, task):
+    for length in (16_384, 65_536, 262_144):
+        tokens = Tasks(trained.store, "held_out").sample(task, length, np.random.default_rng(0)).tokens
+        questions = trained.vocabulary.decode(tokens[-100:])
+        assert max(map(len, re.findall(rb"\d+", questions[questions.index(b" ") :]))) == 3
+
+
+def test_untaught_tasks_and_rows_that_are_harder_as_well_as_longer_are_pointed_out(run, tmp_path, capsys):
+    evaluated(run, tmp_path, f"output={tmp_path}", "tokens=128", "tasks=[recall,sums]")
+    assert "Its curriculum has no sums." in capsys.readouterr().out
+    for length, noted in ((128, False), (256, True)):
+        evaluated(run, tmp_path, f"output={tmp_path}", "tokens=128", f"lengths=[{length}]")
+        assert ("trained on rows of up to 128" in capsys.readouterr().out) == noted
 
 
 def test_shuffling_gives_every_image_the_pixels_of_another_even_if_it_is_alone_in_its_row():
