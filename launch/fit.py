@@ -23,12 +23,12 @@ from k3train.errors import require
 
 def main(arguments: list[str]) -> None:
     from k3train.config.load import load
-    from k3train.scaling.fitting.config import FitConfig
+    from k3train.fitting.config import FitConfig
 
     config = load(FitConfig, arguments)
 
+    from k3train.fitting.study import analyse
     from k3train.report.sweep import publish
-    from k3train.scaling.fitting.study import analyse
 
     study = analyse(config)
     require(study.fits, study.refusal)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from k3train.report import plots
+from k3train import plots
 
 MOST_SOURCES = 30  # in the plot; the largest are shown
 LOSS, RETRIEVAL = "loss.png", "retrieval.png"

@@ -6,12 +6,12 @@ from statistics import fmean, stdev
 
 import numpy as np
 
+from k3train.fitting import isoflop
+from k3train.fitting.fitted import Estimate, Fitted
+from k3train.fitting.points import grouped, off, repeats
+from k3train.fitting.study import Study, Variant
+from k3train.plots import scientific, short
 from k3train.report.page import Section
-from k3train.report.plots import scientific, short
-from k3train.scaling.fitting import isoflop
-from k3train.scaling.fitting.fitted import Estimate, Fitted
-from k3train.scaling.fitting.points import grouped, off, repeats
-from k3train.scaling.fitting.study import Study, Variant
 
 MOST_NAMES = 12
 

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from k3train.errors import require
+from k3train.fitting.table import RUNS
 from k3train.report.config import ReportConfig
 from k3train.report.history import METRICS
 from k3train.report.page import write
 from k3train.report.run import run_page
-from k3train.report.sweep import PAGE, RUNS, sweep_page
+from k3train.report.sweep import PAGE, sweep_page
 
 
 def report(config: ReportConfig) -> Path:

@@ -4,11 +4,11 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from k3train.fitting import isoflop
+from k3train.fitting.fitted import Estimate
+from k3train.fitting.law import Law
+from k3train.fitting.study import Study, Variant
 from k3train.report.findings import cautions
-from k3train.scaling.fitting import isoflop
-from k3train.scaling.fitting.fitted import Estimate
-from k3train.scaling.fitting.law import Law
-from k3train.scaling.fitting.study import Study, Variant
 
 VERSION = 1
 

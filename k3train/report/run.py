@@ -8,10 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from k3train.errors import UserError
+from k3train.plots import COLOURS, GREY, inline, label, legend, panels, short
 from k3train.report.config import ReportConfig
 from k3train.report.history import History, read_history, stage_starts, thinned
 from k3train.report.page import Section, html_page
-from k3train.report.plots import COLOURS, GREY, inline, label, legend, panels, short
 
 if TYPE_CHECKING:
     from k3train.report.depth import Depth

@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from k3train import plots
 from k3train.errors import UserError
-from k3train.report import findings, plots, sweep_plots
+from k3train.fitting.config import FitConfig
+from k3train.fitting.fitted import Estimate
+from k3train.fitting.study import Study, analyse
+from k3train.fitting.table import RUNS, Run
+from k3train.report import findings, sweep_plots
 from k3train.report.page import Section, html_page, show, write
 from k3train.report.record import record
-from k3train.scaling.fitting.config import FitConfig
-from k3train.scaling.fitting.fitted import Estimate
-from k3train.scaling.fitting.study import Study, analyse
-from k3train.scaling.fitting.table import Run
 
-RUNS, FIT, FORECASTS, PAGE = "runs.csv", "fit.json", "forecast.json", "report.html"
+FIT, FORECASTS, PAGE = "fit.json", "forecast.json", "report.html"
 
 
 def publish(config: FitConfig, study: Study | None = None) -> Study:

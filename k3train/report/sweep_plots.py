@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from k3train.report.plots import COLOURS, GREY, label, legend, panels, scientific, short
-from k3train.scaling.fitting.fitted import Estimate, Fitted
-from k3train.scaling.fitting.law import Array
-from k3train.scaling.fitting.study import Study, Variant
-from k3train.scaling.fitting.table import SEARCHED
+from k3train.fitting.fitted import Estimate, Fitted
+from k3train.fitting.law import Array
+from k3train.fitting.study import Study, Variant
+from k3train.fitting.table import SEARCHED
+from k3train.plots import COLOURS, GREY, label, legend, panels, scientific, short
 
 BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
 

@@ -1,1 +1,1 @@
-"""Sweeps over small models, and the laws that are fitted to them. docs/scaling.md is the manual."""
+"""Sweeps over small models, with a forecast that is checked. docs/scaling.md is the manual."""

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from k3train.config.dial import WIDTHS
 from k3train.errors import require
+from k3train.fitting.config import FitConfig
+from k3train.fitting.study import analyse
 from k3train.model.counts import count
+from k3train.report.sweep import FORECASTS
 from k3train.scaling import records
-from k3train.scaling.fitting.config import FitConfig
-from k3train.scaling.fitting.study import analyse
 from k3train.scaling.grid import Grid, Line, Point
 from k3train.scaling.records import Record
 
@@ -24,7 +25,7 @@ def larger_point(grid: Grid, line: Line, flops: float) -> Point:
 
 def forecast(grid: Grid, points: Sequence[Point], fit: FitConfig) -> list[Point]:
     """The runs to make. Their forecasts are on disk when this returns."""
-    config, file, runs = grid.config, Path(grid.config.output, records.FORECASTS), []
+    config, file, runs = grid.config, Path(grid.config.output, FORECASTS), []
     flops = (config.forecast.times or 0) * max(point.flops for point in points)
     study, stored = analyse(fit), records.read(file).get("forecasts", [])
     for variant in config.forecast_variants:
@@ -49,10 +50,8 @@ def forecast(grid: Grid, points: Sequence[Point], fit: FitConfig) -> list[Point]
 def settle(folder: Path, runs: Sequence[Point]) -> list[str]:
     """Stores each outcome beside its forecast, and words both."""
     outcomes = {run.name: records.result(run) for run in runs}
-    stored = [
-        entry | outcomes.get(entry["name"], {}) for entry in records.read(folder / records.FORECASTS)["forecasts"]
-    ]
-    records.write(folder / records.FORECASTS, {"forecasts": stored})
+    stored = [entry | outcomes.get(entry["name"], {}) for entry in records.read(folder / FORECASTS)["forecasts"]]
+    records.write(folder / FORECASTS, {"forecasts": stored})
     return [_worded(entry) for entry in stored if entry["name"] in outcomes]
 
 

@@ -13,13 +13,14 @@ from typing import Any
 import yaml
 
 from k3train.errors import UserError, require
+from k3train.fitting.table import RUNS
 from k3train.model.counts import count
 from k3train.scaling.grid import Point
 from k3train.train.checkpoint import saved_steps
 from k3train.train.folder import changes, replace_file
 
 VERSION = 1
-MANIFEST, RESULT, TABLE, FORECASTS = "sweep.json", "result.json", "runs.csv", "forecast.json"
+MANIFEST, RESULT = "sweep.json", "result.json"
 Record = dict[str, Any]
 
 
@@ -78,7 +79,7 @@ def write_table(folder: Path, points: Sequence[Point], failures: Mapping[str, st
     writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    replace_file(folder / TABLE, text.getvalue())
+    replace_file(folder / RUNS, text.getvalue())
 
 
 def _row(point: Point, outcome: Record, otherwise: str) -> Record:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from k3train.data import Curriculum, Loader, TokenStore, prepare_store, supply
 from k3train.errors import UserError, require
+from k3train.fitting.config import FitConfig
 from k3train.report.sweep import publish
 from k3train.scaling import records
 from k3train.scaling.config import SweepConfig
 from k3train.scaling.cost import cost, still_to_do
-from k3train.scaling.fitting.config import FitConfig
 from k3train.scaling.forecast import forecast, larger_point, settle
 from k3train.scaling.grid import Grid, Ladder, Line, Point
 from k3train.scaling.local import Local
@@ -40,7 +40,7 @@ def sweep(config: SweepConfig) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"output={folder} cannot be written ({error.strerror}): set another.") from None
-    fit = FitConfig(runs=str(folder / records.TABLE), output=str(folder), baseline=config.baseline)
+    fit = FitConfig(runs=str(folder), output=str(folder), baseline=config.baseline)
     with records.locked(folder / ".lock", wait=False), closing(launcher):
         records.write(folder / records.MANIFEST, manifest)
         failures = _train(launcher, ladders, points)
@@ -83,7 +83,9 @@ def _choose_data(grid: Grid, stored: records.Record) -> records.Record:
     """Gives the grid its store, which is the same for as long as the sweep lasts. Returns what records that."""
     longest = max(ladder[-1].tokens for ladder in grid.ladders())
     budget = stored.get("budget") or math.ceil(longest * (grid.config.forecast.times or 1))  # sizes the built-in corpus
-    grid.store = store = TokenStore(prepare_store(grid.data, budget, Path(stored["store"]) if stored else None))
+    earlier = Path(stored["store"]) if stored else None
+    text_only = not any(grid.recipe(line).model.vision.layers for line in grid.lines)
+    grid.store = store = TokenStore(prepare_store(grid.data, budget, earlier, text_only))
     require(
         stored.get("fingerprint") in (None, store.fingerprint),
         f"The sweep in {grid.config.output} began on other data, {stored.get('store')}: use that, or another output.",

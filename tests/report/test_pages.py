@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from k3train.errors import UserError
+from k3train.fitting.config import FitConfig
 from k3train.launch import fit, report
 from k3train.model.attnres import DepthMix
 from k3train.ops.norm.reference import rms_norm
 from k3train.report.depth import mean_weights
 from k3train.report.history import MOST_POINTS, thinned
 from k3train.report.sweep import publish
-from k3train.scaling.fitting.config import FitConfig
 from k3train.train.loop import pretrain
 from tests.scaling.planted import LAW, isoflop_grid, rows_of, save
 from tests.support import draw_documents, packed, tiny, tiny_trainer

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from k3train.scaling.fitting.config import FitConfig
-from k3train.scaling.fitting.law import Law
-from k3train.scaling.fitting.study import analyse
+from k3train.fitting.config import FitConfig
+from k3train.fitting.law import Law
+from k3train.fitting.study import analyse
 
 LAW = Law(0.7, 30.0, 200.0, 0.33, 0.35)
 

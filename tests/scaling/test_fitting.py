@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy.optimize import brentq, least_squares, minimize_scalar
 
 from k3train.errors import UserError
+from k3train.fitting import isoflop
+from k3train.fitting.law import DELTA, Law, Solver
 from k3train.report.findings import cautions
-from k3train.scaling.fitting import isoflop
-from k3train.scaling.fitting.law import DELTA, Law, Solver
 from tests.scaling.planted import LAW, NOISES, coverage, isoflop_grid, rows_of, study_of
 
 GRID = isoflop_grid(4, 3)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from k3train.errors import UserError
-from k3train.scaling.fitting.table import _number, read_runs
+from k3train.fitting.table import _number, read_runs
 
 CLEAN = [(1_250_000, 30_000_000, 2.345), (500_000, 1_500_000_000, 1.9)]
 SAVED = {

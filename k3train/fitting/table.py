@@ -11,6 +11,7 @@ from unicodedata import normalize
 
 from k3train.errors import UserError, require
 
+RUNS = "runs.csv"  # the table in a folder
 NEEDED = ("params", "tokens", "loss")
 SEARCHED = ("lr", "batch")
 FINISHED = ("", "finished", "done", "ok", "complete", "completed", "success", "succeeded")

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from k3train.scaling.fitting.law import CONSTANTS, Array, Law, Solver
-from k3train.scaling.fitting.points import Points
+from k3train.fitting.law import CONSTANTS, Array, Law, Solver
+from k3train.fitting.points import Points
 
 MANY = 40  # points, from which whole points are resampled
 AT_ONCE = 100_000  # fits times points

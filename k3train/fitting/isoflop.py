@@ -6,9 +6,9 @@ import numpy as np
 from numpy.polynomial import Polynomial
 from scipy.special import stdtrit
 
-from k3train.scaling.fitting.fitted import Estimate
-from k3train.scaling.fitting.law import Array
-from k3train.scaling.fitting.points import Points
+from k3train.fitting.fitted import Estimate
+from k3train.fitting.law import Array
+from k3train.fitting.points import Points
 
 SAME_BUDGET = 1.1
 

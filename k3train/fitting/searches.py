@@ -4,8 +4,8 @@ import math
 from statistics import median
 from typing import NamedTuple
 
-from k3train.scaling.fitting.points import grouped
-from k3train.scaling.fitting.table import SEARCHED, Run
+from k3train.fitting.points import grouped
+from k3train.fitting.table import SEARCHED, Run
 
 SAME_LENGTH = 1.1  # another batch rounds a run's tokens another way
 

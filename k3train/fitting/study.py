@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from k3train.errors import require
-from k3train.scaling.fitting import isoflop
-from k3train.scaling.fitting.config import FitConfig
-from k3train.scaling.fitting.fitted import Estimate, Fitted
-from k3train.scaling.fitting.law import Law, Solver
-from k3train.scaling.fitting.points import (
+from k3train.fitting import isoflop
+from k3train.fitting.config import FitConfig
+from k3train.fitting.fitted import Estimate, Fitted
+from k3train.fitting.law import Law, Solver
+from k3train.fitting.points import (
     Points,
     grouped,
     leave_out_beaten,
@@ -22,8 +22,8 @@ from k3train.scaling.fitting.points import (
     outliers,
     points_of,
 )
-from k3train.scaling.fitting.searches import Search, searches
-from k3train.scaling.fitting.table import Run, read_runs
+from k3train.fitting.searches import Search, searches
+from k3train.fitting.table import RUNS, Run, read_runs
 
 
 class HeldOut(NamedTuple):
@@ -112,7 +112,7 @@ class Study:
 
 def analyse(config: FitConfig) -> Study:
     path = Path(config.runs).expanduser()
-    runs = read_runs(path := path / "runs.csv" if path.is_dir() else path)
+    runs = read_runs(path := path / RUNS if path.is_dir() else path)
     for name in [*config.leave_out, *config.keep]:
         require(any(run.among([name]) for run in runs), f"{path} has no run {name}: give a name, or a line's number.")
     variants = grouped(runs, lambda run: run.variant)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
-from k3train.scaling.fitting.law import CONSTANTS, Array, Solver
-from k3train.scaling.fitting.table import Run
+from k3train.fitting.law import CONSTANTS, Array, Solver
+from k3train.fitting.table import Run
 
 FEWEST = 8  # five constants, and three points to show the noise
 DIVERGED = 1.25  # times the loss of smaller, shorter runs
