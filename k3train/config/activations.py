@@ -22,7 +22,7 @@ class Policy:
         require(
             words,
             f"run.activations={text} is not known: use keep, fp8, recompute, segment or segment:TOKENS, "
-            "each with or without +offload.",
+            "each with or without +offload; or auto.",
         )
         assert words
         kind, tokens, offload = words.groups()

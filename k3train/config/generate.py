@@ -8,6 +8,7 @@ from k3train.errors import require
 
 CHUNK = 8192  # tokens of a prompt that are read in one pass
 MOST_TOKENS = 1 << 24
+MOST_CHARACTERS = 1 << 24  # of a prompt: about four times what a million tokens hold
 
 
 @dataclass

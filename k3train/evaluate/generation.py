@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from k3train.config.generate import GenerateConfig
+from k3train.config.generate import MOST_CHARACTERS, GenerateConfig
 from k3train.data.vocabulary import Vocabulary
 from k3train.errors import UserError, require
 from k3train.evaluate.decoding import Decoder
@@ -24,6 +24,7 @@ CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # a terminal would obey them, 
 
 def generate(settings: GenerateConfig) -> None:
     text, trained = _prompt(settings), Trained(settings)
+    require(len(text) <= MOST_CHARACTERS, f"The prompt has more than {MOST_CHARACTERS:,} characters: shorten it.")
     vocabulary = trained.vocabulary
     require(
         vocabulary.size <= trained.config.vocab,
@@ -44,13 +45,16 @@ def generate(settings: GenerateConfig) -> None:
 
 
 def continuation(model: K3, prompt: Tensor, vocabulary: Vocabulary, settings: GenerateConfig) -> Iterator[int]:
-    """New tokens, up to end-of-text. The head's rows past the tokeniser's last token are never drawn."""
+    """New tokens, up to end-of-text. Only those that stand for text are drawn: no image could follow its marker."""
+    unwritten = torch.from_numpy(vocabulary.token_bytes == 0)
+    unwritten[vocabulary.end_of_text] = False
     device, generator, tokens = model.head.device, torch.Generator().manual_seed(settings.seed), prompt
     decoder = Decoder(model, Packing.of_rows(1, len(prompt) + settings.tokens, device))
     for _ in range(settings.tokens):
         logits = decoder.logits(tokens.to(device), settings.chunk)[: vocabulary.size].cpu()
         require(logits.isfinite().all(), "The model's logits are not finite: name an earlier checkpoint with step=.")
-        tokens = torch.multinomial(probabilities(logits, settings), 1, generator=generator)
+        chances = probabilities(logits.masked_fill(unwritten, -torch.inf), settings)
+        tokens = torch.multinomial(chances, 1, generator=generator)
         if int(tokens) == vocabulary.end_of_text:
             return
         yield int(tokens)
@@ -69,7 +73,8 @@ def _prompt(settings: GenerateConfig) -> str:
     try:
         if settings.prompt_file is None:
             return settings.prompt.encode().decode()
-        return Path(settings.prompt_file).expanduser().read_text("utf-8-sig")
+        with Path(settings.prompt_file).expanduser().open(encoding="utf-8-sig") as file:
+            return file.read(MOST_CHARACTERS + 1)
     except UnicodeError:
         raise UserError(f"{settings.prompt_file or 'The prompt'} is not UTF-8 text: save it as UTF-8.") from None
     except OSError as error:

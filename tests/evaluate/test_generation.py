@@ -2,14 +2,15 @@
 
 from functools import cache
 from itertools import pairwise
-from types import SimpleNamespace
 
+import pyarrow as pa
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from k3train.config.generate import GenerateConfig
+from k3train.data.vocabulary import Vocabulary
 from k3train.errors import UserError
 from k3train.evaluate import decoding
 from k3train.evaluate.decoding import Decoder
@@ -92,15 +93,24 @@ def test_sampling_settings(given, expected):
     assert (chances / chances.sum()).tolist() == pytest.approx([share / sum(expected) for share in expected])
 
 
-def test_greedy_text_follows_the_logits_within_the_vocabulary_up_to_end_of_text():
-    def greedy(end_of_text):
-        vocabulary = SimpleNamespace(size=100, end_of_text=end_of_text)
-        return list(continuation(model(), TOKENS[:5], vocabulary, GenerateConfig(temperature=0, tokens=8)))
+def drawn(end_of_text, special=(), **given):
+    """From a vocabulary of 100, which is fewer than the model's rows."""
+    pieces = pa.array([b"" if token in (end_of_text, *special) else b"a" for token in range(100)], pa.large_binary())
+    return list(continuation(model(), TOKENS[:5], Vocabulary(pieces, end_of_text), GenerateConfig(tokens=8, **given)))
 
-    tokens = greedy(-1)
+
+def test_greedy_text_follows_the_logits_within_the_vocabulary_up_to_end_of_text():
+    tokens = drawn(0, temperature=0)
     logits = LanguageModel(model())(torch.cat([TOKENS[:5], torch.tensor(tokens)])[None])[0]
     assert tokens == logits[4:-1, :100].argmax(1).tolist()
-    assert greedy(tokens[5]) == tokens[: tokens.index(tokens[5])]
+    assert drawn(tokens[5], temperature=0) == tokens[: tokens.index(tokens[5])]
+
+
+@pytest.mark.parametrize("temperature", [0, 1, 100])
+def test_tokens_that_stand_for_no_text_are_never_drawn(temperature):
+    """Such as the markers of an image, which a model with a tower has learned to expect."""
+    tokens = drawn(0, special=range(20, 100), temperature=temperature, top_p=1)
+    assert tokens and max(tokens) < 20
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +151,7 @@ def test_a_terminal_gets_no_control_characters(run, capsys, monkeypatch):
         (["prompt=a", "prompt_file=b"], "leave one out"),
         (["prompt_file=no such file"], "cannot be read"),
         (["prompt=\udcff"], "not UTF-8"),
+        (["prompt_file=/dev/zero"], "more than 16,777,216 characters"),
     ],
 )
 def test_mistakes_are_named(run, arguments, message):
