@@ -36,17 +36,17 @@ STEPS = [
 ]
 
 
-def read(items, rows):
-    """Three rows, each of a document of 8 tokens and one of 13. Other rows are padding."""
+def read(items, rows, length=LENGTH):
+    """Three rows, each of a document of 8 tokens and one of the rest. Other rows are padding."""
     generator, rows = np.random.default_rng(0), np.array(rows)
-    text, real = generator.integers(256, size=(3, LENGTH + 1))[rows % 3], (rows < 3)[:, None].repeat(LENGTH, 1)
+    text, real = generator.integers(256, size=(3, length + 1))[rows % 3], (rows < 3)[:, None].repeat(length, 1)
     labels, found = np.where(real, text[:, 1:], -100), []
     for row, start, grid in items:
         pixels = generator.integers(256, size=(np.prod(grid), 3, 14, 14), dtype=np.uint8)
         for index in np.flatnonzero(rows == row):
             found.append(Item(index, start, grid, pixels.copy))
             labels[index, start - 1 :][: found[-1].tokens] = -100
-    return Batch(text[:, :-1], labels, 8 * (np.arange(LENGTH) >= 8) * real, real, 0, found)
+    return Batch(text[:, :-1], labels, 8 * (np.arange(length) >= 8) * real, real, 0, found)
 
 
 def compare(dtype, layouts):
@@ -120,7 +120,7 @@ def test_a_policy_or_a_graphs_slot_changes_nothing(policy):
     if policy == "graphs":
         other.graphs.enabled, other.graphs.run = True, lambda key, function, argument: function(argument)
     assert other.gradients(others).apart == pytest.approx(plain.gradients(micros).apart, rel=1e-10)
-    assert bool(other.slot) == (policy == "graphs")
+    assert bool(other.passes.slot) == (policy == "graphs")
     assert_close(other.engine.grads, plain.engine.grads, 1e-10)
 
 
