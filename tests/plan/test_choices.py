@@ -117,13 +117,13 @@ def test_a_full_card_is_not_slowed_for_nothing_and_needs_no_room_on_the_host():
         assert settled(recipe, 1, replace(H100, memory=23.6 * GIB, host_memory=host * GIB)).activations == ["recompute"]
 
 
-@pytest.mark.parametrize(("ranks", "settings"), [(2, []), (1, ["model.vision.layers=2", "run.activations=fp8"])])
-def test_eager_work_gets_room_beside_a_graph(ranks, settings):
-    def beside(*more):
-        (plan,) = Planner.of(load_recipe(["recipe=k3_proxy", *more]), ranks, H100).plans()
+def test_eager_work_gets_room_beside_a_graph():
+    def beside(ranks, *settings):
+        (plan,) = Planner.of(load_recipe(["recipe=k3_proxy", *settings]), ranks, H100).plans()
         return plan.needed - plan.memory.total
 
-    assert beside(*settings) > (beside() if settings else 0) >= beside(*settings, "run.graphs=false") == 0
+    assert beside(2) > beside(2, "run.graphs=false") == 0
+    assert beside(1, "model.vision.layers=1", "run.patches=32768") > beside(1, "model.vision.layers=1")
 
 
 def test_planning_without_triton(monkeypatch, capsys):
