@@ -146,8 +146,8 @@ class StageRows:
             overflow = self._pack(block, start, end, rows).overflow
             if not overflow:
                 return end
-            # With media, the search is coarser, since it is made for more blocks.
-            room -= max(overflow, room // 500) if self.media else max(overflow // 2, self.length // 8, 1)
+            finest = room // 500 if self.media else self.length // 8  # with media, the search is made for more blocks
+            room -= max(overflow // 2, finest, 1)
 
     def _top_up(self, places: np.ndarray, room: int) -> None:
         """Spends the last part of a row on whichever pools can use it. This matters in a stage of few rows."""

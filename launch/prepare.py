@@ -13,6 +13,7 @@ docs/data.md is the manual, and docs/media.md that of images and video. Every `d
 works here, without the prefix.
 """
 
+import gc
 import os
 import sys
 import time
@@ -22,11 +23,14 @@ from k3train import cli
 
 
 def main(arguments: list[str]) -> None:
+    gc.disable()  # modules last as long as the process, and searching them for garbage slows its start and its exit
     from k3train.config.load import load
     from k3train.data.config import PrepareConfig
     from k3train.data.prepare.build import build, plan
     from k3train.data.prepare.report import summary
 
+    gc.freeze()
+    gc.enable()
     if int(os.environ.get("RANK", 0)):  # under torchrun, the first rank and its workers do it all
         return
     config, start = load(PrepareConfig, arguments), time.perf_counter()

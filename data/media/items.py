@@ -115,11 +115,8 @@ class Media:
     """The items of a store, in the order of its tokens."""
 
     def __init__(self, table: pa.Table, path: Path, markers: Markers) -> None:
-        self.markers, self._table, self._file = (
-            markers,
-            table.combine_chunks(),
-            stamped(path),
-        )  # or else each `take` would
+        self.markers, self._file = markers, stamped(path)
+        self._table = table.combine_chunks()  # or else each `take` would
         self.starts, self.sizes = table["start"].to_numpy(), table["size"].to_numpy()
         self.stops = self.starts + self.sizes
 

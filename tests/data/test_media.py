@@ -327,6 +327,17 @@ def test_video_is_shown_as_a_player_shows_it(tmp_path):
         assert abs(item.decode().astype(int) - pixels.patches(upright[:4])).mean() < 6
 
 
+def test_video_keeps_the_colours_of_its_own_matrix(tmp_path):
+    """These values are (200, 40, 90) in BT.709, which HD video uses."""
+    planes = np.tile(np.array([83, 134, 196], np.uint8)[:, None, None], (1, 32, 32))
+    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+        stream = container.add_stream("libx264", 8, {"colorspace": "bt709"}, width=32, height=32, pix_fmt="yuv444p")
+        for frame in (av.VideoFrame.from_ndarray(planes, "yuv444p"), None):
+            container.mux(stream.encode(frame))
+    (item,) = items_of(of_files(tmp_path, {"hd.mp4": file.getvalue()}))
+    assert abs(item.decode.read()[0] - np.array([200, 40, 90])).max() <= 4
+
+
 def k3_tokenizer(folder):
     ranks = (f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
     (folder / "tiktoken.model").write_text("".join(ranks))

@@ -101,6 +101,12 @@ def test_blocks_past_the_filled_ones_lose_nothing_and_stand_alone(tmp_path, monk
     assert not capsys.readouterr().err
 
 
+def test_items_that_cannot_share_a_row_pad_no_more_than_they_must(tmp_path):
+    numbered = numbered_media(tmp_path, [[-520], [-250], [-40]] * 50)
+    batch = Loader(numbered, Curriculum([Stage(1024, 1 << 18, 1 << 18)]), 0).batch(1, range(256))
+    assert batch.real.mean() > 0.95 * 813 / 1024
+
+
 def test_a_block_that_cannot_hold_its_items_says_so(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(loader_module, "block_rows", lambda _: 32)
     monkeypatch.setattr(loader_module, "DEVIATIONS", -20)

@@ -19,9 +19,7 @@ from k3train.data.prepare.media.attachments import MISSING, Loss, Record
 from k3train.data.prepare.media.records import arrange, to_record, values_of
 from k3train.data.prepare.media.stamps import Stamp, stamp
 
-SUFFIX = "|".join(map(re.escape, MEDIA_SUFFIXES))
 KEY_AND_STRING = re.compile(r'"(\w+)": ?\[?(?:null, ?)?"([^"]{1,300})')
-LIKE_MEDIA = re.compile(rf"data:(image|video)/|(?!.*://|//).*(?i:{SUFFIX})\Z")
 
 
 def media_columns(file: File, config: DataConfig, schema: pa.Schema | None = None) -> list[str]:
@@ -40,8 +38,14 @@ def keys_like_media(lines: bytes) -> set[str]:
     """The keys that mostly hold images and videos in these lines of JSON, the last of which may be cut off."""
     votes: Counter[str] = Counter()
     for key, value in KEY_AND_STRING.findall(lines.decode(errors="ignore")):
-        votes[key] += 1 if LIKE_MEDIA.match(value) else -1
+        votes[key] += 1 if _is_like_media(value) else -1
     return set(+votes)
+
+
+def _is_like_media(value: str | bytes) -> bool:
+    if isinstance(value, bytes) or value.startswith(("data:image/", "data:video/")):
+        return True
+    return value.lower().endswith(MEDIA_SUFFIXES) and "://" not in value and not value.startswith("//")
 
 
 def name_unread(columns: Iterable[str], config: DataConfig) -> None:
@@ -73,11 +77,11 @@ class Rows:
         So a value that leads to no file is lost media only where most values near it look like media.
         """
         values = [values_of(row, self.columns) for row in rows]
-        votes = [isinstance(x, bytes) or bool(LIKE_MEDIA.match(x)) for some in values for x in some]
-        is_usual = 2 * sum(votes) >= len(votes)
-        if not is_usual:
-            _say(f"{self.config.path} has addresses or notes in place of media. Those records are read as text alone.")
-        return [bool(some) and (is_usual or any(map(self._is_there, some))) for some in values]
+        votes = [_is_like_media(value) or self._is_there(value) for some in values for value in some]
+        if 2 * sum(votes) >= len(votes):
+            return list(map(bool, values))
+        _say(f"{self.config.path} has addresses or notes in place of media. Those records are read as text alone.")
+        return [any(map(self._is_there, some)) for some in values]
 
     def record(self, fields: dict[str, Any], has_media: bool = True) -> Record | dict[str, Any]:
         stamps: list[Stamp] = []
@@ -91,6 +95,8 @@ class Rows:
     def _is_there(self, value: str | bytes) -> bool:
         if isinstance(value, bytes) or value.startswith("data:"):
             return True
+        if "://" in value:
+            return False
         with suppress(Loss), self._find([], value):
             return True
         return False
