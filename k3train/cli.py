@@ -1,6 +1,7 @@
 """What every script in `launch/` shares: `--help`, and one plain message for a user's mistake."""
 
 import errno
+import io
 import json
 import os
 import sys
@@ -17,6 +18,8 @@ def run(main: Callable[[list[str]], None], usage: str | None) -> None:
     if {"-h", "--help"} & set(arguments):
         print(usage)
         return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr, a name that the locale lacks is no error
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main(arguments)
     except KeyboardInterrupt:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -58,6 +58,9 @@ def load_recipe(arguments: Sequence[str]) -> Recipe:
         ConfigStore.instance().store("_dial", settings | {"model": vocabulary | settings["model"]})
         layers.append(("_dial", RECIPES))
     layers += [locate("variant", variant)] if variant else []
+    if recipe and variant and not layers[0][1].samefile(layers[-1][1]):  # Hydra would take the first that it finds
+        twin = layers[0][1] / layers[-1][0]
+        require(not twin.exists(), f"variant={variant} has the name of {twin}, beside the recipe: rename one.")
     loaded = load(Recipe, overrides, [file for file, _ in layers], [folder for _, folder in layers])
     name = "-".join(filter(None, (Path(recipe).stem, width and f"width-{width}", Path(variant).stem)))
     loaded.run.dir = os.path.expanduser(loaded.run.dir or f"runs/{name}")  # noqa: PTH111
@@ -77,6 +80,14 @@ def locate(kind: str, name: str) -> tuple[str, Path]:
     path = Path(name).expanduser()
     require(path.suffix == ".yaml" and path.is_file(), f"{kind}={name} is not known: {_choices(kind)}.")
     return path.name, path.parent
+
+
+def unset_by(variant: str, arguments: Sequence[str]) -> list[str]:
+    """The arguments for settings that this variant's file leaves alone."""
+    name, folder = locate("variant", variant)
+    changed = OmegaConf.load((folder / name).with_suffix(".yaml"))
+    found = (OmegaConf.select(changed, argument.lstrip("+").split("=")[0], default={}) for argument in arguments)
+    return [argument for argument, value in zip(arguments, found, strict=True) if isinstance(value, Mapping)]
 
 
 def _shipped(kind: str) -> list[str]:

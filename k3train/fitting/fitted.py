@@ -80,8 +80,9 @@ class Fitted:
         return Best(flops, Estimate.of(params), Estimate.of(tokens), self.forecast(params, tokens))
 
     def covers(self, flops: float) -> bool:
-        """Whether this budget and its best size lie among those that were tried, give or take a tenth."""
-        wanted = ((flops, self.points.flops), (self.optimum(flops)[0][0], self.points.params))
+        """Whether this budget and its best size and length lie among those that were tried, give or take a tenth."""
+        params, tokens = self.optimum(flops)
+        wanted = ((flops, self.points.flops), (params[0], self.points.params), (tokens[0], self.points.tokens))
         return all(tried.min() / 1.1 <= value <= 1.1 * tried.max() for value, tried in wanted)
 
     def size_exponent(self) -> Array:

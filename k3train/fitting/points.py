@@ -13,6 +13,7 @@ from k3train.fitting.table import Run
 
 FEWEST = 8  # five constants, and three points to show the noise
 DIVERGED = 1.25  # times the loss of smaller, shorter runs
+SAME_LENGTH = 1.1  # another batch rounds a run's tokens another way
 OUTLIER = 0.05  # of a run's loss
 
 
@@ -43,6 +44,16 @@ def repeats(runs: list[Run]) -> list[list[Run]]:
     return [groups[key] for key in sorted(groups)]
 
 
+def rivals(runs: Iterable[Run]) -> list[list[Run]]:
+    """Runs of one size and nearly one length, among which a search chooses."""
+    groups: list[list[Run]] = []
+    for run in sorted(runs, key=lambda run: (run.params, run.tokens)):
+        if not groups or run.params != groups[-1][0].params or run.tokens > SAME_LENGTH * groups[-1][0].tokens:
+            groups.append([])
+        groups[-1].append(run)
+    return groups
+
+
 def points_of(runs: list[Run]) -> Points:
     def point(same: list[Run]) -> list[float]:
         run, losses = same[0], [run.loss for run in same]
@@ -66,7 +77,7 @@ def obstacle(points: Points) -> str:
 
 def leave_out_beaten(runs: list[Run]) -> None:
     """A law describes tuned runs, so only the best learning rate and batch at each point count."""
-    for same in repeats(runs):
+    for same in rivals(run for run in runs if not run.left_out):
         settings = grouped(same, lambda run: tuple(run.searched.items())).values()
         for beaten in sorted(settings, key=lambda seeds: median(run.loss for run in seeds))[1:]:
             for run in beaten:

@@ -4,10 +4,8 @@ import math
 from statistics import median
 from typing import NamedTuple
 
-from k3train.fitting.points import grouped
+from k3train.fitting.points import grouped, rivals
 from k3train.fitting.table import SEARCHED, Run
-
-SAME_LENGTH = 1.1  # another batch rounds a run's tokens another way
 
 
 class Search(NamedTuple):
@@ -22,12 +20,7 @@ class Search(NamedTuple):
 
 
 def searches(runs: list[Run]) -> list[Search]:
-    groups: list[list[Run]] = []
-    scored = (run for run in runs if not run.left_out or run.left_out.startswith("diverged"))
-    for run in sorted(scored, key=lambda run: (run.params, run.tokens)):
-        if not groups or run.params != groups[-1][0].params or run.tokens > SAME_LENGTH * groups[-1][0].tokens:
-            groups.append([])
-        groups[-1].append(run)
+    groups = rivals(run for run in runs if not run.left_out or run.left_out.startswith("diverged"))
     found = [_search(group, setting) for setting in SEARCHED for group in groups]
     return [search for search in found if len(search.losses) > 1 and search.losses[search.best] < math.inf]
 

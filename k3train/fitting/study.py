@@ -11,7 +11,9 @@ from k3train.errors import require
 from k3train.fitting import isoflop
 from k3train.fitting.config import FitConfig
 from k3train.fitting.fitted import Estimate, Fitted
+from k3train.fitting.gaps import Gap, gaps
 from k3train.fitting.law import Law, Solver
+from k3train.fitting.misfit import Misfit, misfit
 from k3train.fitting.points import (
     Points,
     grouped,
@@ -59,9 +61,8 @@ class Variant:
     refusal: str = ""  # why it has no fit
     with_outliers: Law | None = None  # the law had none been left out
     held_out: list[HeldOut] = field(default_factory=list)
-    suspects: list[tuple[str, float]] = field(
-        default_factory=list
-    )  # outliers that were kept: name, loss over the law's
+    misfit: Misfit | None = None
+    suspects: list[tuple[str, float]] = field(default_factory=list)  # outliers kept: name, loss over the law's
 
 
 @dataclass
@@ -109,6 +110,11 @@ class Study:
                 found.append(Multiplier(name, baseline, flops, loss, times, not inside))
         return found
 
+    @property
+    def gaps(self) -> list[Gap]:
+        """Where there are no laws to compare."""
+        return [] if self.multipliers else gaps(self.runs, self.config.baseline or self.variants[0].name)
+
 
 def analyse(config: FitConfig) -> Study:
     path = Path(config.runs).expanduser()
@@ -139,7 +145,7 @@ def _variant(name: str, runs: list[Run], config: FitConfig) -> Variant:
         variant.with_outliers = Solver(every.params, every.tokens).fit(every.loss)
     fit = Fitted(points, config.draws, seed)
     if not (refusal := _flat(fit)):
-        variant.fit, variant.held_out = fit, _held_out(points, config.draws, seed)
+        variant.fit, variant.misfit, variant.held_out = fit, misfit(fit), _held_out(points, config.draws, seed)
         variant.suspects = [(", ".join(run.name for run in same), ratio) for same, ratio, _ in outliers(runs)]
     variant.refusal = refusal
     return variant

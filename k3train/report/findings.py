@@ -7,13 +7,12 @@ from statistics import fmean, stdev
 import numpy as np
 
 from k3train.fitting import isoflop
-from k3train.fitting.fitted import Estimate, Fitted
-from k3train.fitting.points import grouped, off, repeats
+from k3train.fitting.fitted import Estimate
+from k3train.fitting.points import grouped, repeats
 from k3train.fitting.study import Study, Variant
 from k3train.plots import scientific, short
+from k3train.report.cautions import MOST_NAMES, cautions, some
 from k3train.report.page import Section
-
-MOST_NAMES = 12
 
 
 def sections(study: Study) -> list[Section]:
@@ -75,8 +74,9 @@ def sections(study: Study) -> list[Section]:
             "How many times fewer FLOPs reach the baseline's loss, each at its best size.",
             multipliers,
         ),
+        Section("Against the baseline", "Mean losses at one width and length, with 95% intervals.", _gaps(study)),
         Section("Left out", "", rows(_left_out), words=True),
-        Section("Cautions", "", rows(lambda variant: ({"caution": text} for text in cautions(variant))), words=True),
+        Section("Cautions", "", _cautions(study), words=True),
         Section("Forecasts", "", rows(forecasts)),
         Section("The best run for a budget", "", rows(best)),
         Section("Held out", _held_out_text(study), rows(held_out)),
@@ -98,6 +98,24 @@ def _laws(study: Study) -> list[dict[str, str]]:
     return [{"": name} | row for name, row in rows.items()]
 
 
+def _gaps(study: Study) -> list[dict[str, str]]:
+    return [
+        {"variant": gap.variant, "baseline": gap.baseline, "params": short(gap.params), "FLOPs": scientific(gap.flops)}
+        | {"runs": str(gap.runs), "loss": f"{gap.loss:.4f}", "above the baseline": f"{gap.gap:+.4f}"}
+        | {"give or take": "" if gap.margin is None else f"{gap.margin:.4f}"}
+        for gap in study.gaps
+    ]
+
+
+def _cautions(study: Study) -> list[dict[str, str]]:
+    """Each once, though several variants earn it."""
+    names = defaultdict(list)
+    for variant in study.variants:
+        for text in cautions(variant):
+            names[text].append(variant.name)
+    return [{"variant": some(names[text]) * (len(study.variants) > 1), "caution": text} for text in names]
+
+
 def sized(params: float, tokens: float, flops: float) -> dict[str, str]:
     return {"params": short(params), "tokens": short(tokens), "FLOPs": scientific(flops)}
 
@@ -107,55 +125,11 @@ def outcome(forecast: Estimate, loss: float | None) -> dict[str, str]:
     return {"forecast": _range(forecast)} | measured
 
 
-def cautions(variant: Variant) -> Iterator[str]:
-    if variant.refusal:
-        yield f"No law: {variant.refusal}."
-    for search in variant.searches:
-        if search.best in (min(search.losses), max(search.losses)):
-            run = f"{short(search.params)} params and {short(search.tokens)} tokens"
-            yield f"At {run}, the best {search.setting} ({search.best:g}) is at the edge of the grid: search beyond it."
-    for edge in ("smallest", "largest"):
-        if budgets := [scientific(curve.flops) for curve in variant.curves if curve.edge == edge]:
-            yield f"At {_some(budgets)} FLOPs the {edge} size did best: the optimum is at the edge of the grid."
-    if variant.with_outliers:
-        constants = ", ".join(f"{name} {value:.5g}" for name, value in variant.with_outliers._asdict().items())
-        yield f"With the outliers that were left out, as under outliers=keep, the law has {constants}."
-    if variant.suspects:
-        suspects = [f"{name} ({off(ratio)} the law)" for name, ratio in variant.suspects]
-        yield f"Outliers that were kept: {_some(suspects)}. leave_out= removes a run."
-    if missed := [run for run in variant.held_out if not run.forecast.holds(run.loss)]:
-        yield (
-            f"{len(missed)} of {len(variant.held_out)} held-out runs fell outside their 95% intervals. "
-            "Where many do, the law bends and its intervals for larger runs are too narrow."
-        )
-    if variant.fit:
-        yield from _law_cautions(variant.fit, bool(variant.held_out))
-
-
-def _law_cautions(fit: Fitted, checked: bool) -> Iterator[str]:
-    points, constants = fit.points, fit.constants()
-    if not checked:
-        yield "No held-out check: the runs below the largest budget cannot determine the law alone."
-    for exponent, name in (("alpha", "params"), ("beta", "tokens")):
-        if constants[exponent].high > 3 * constants[exponent].low:
-            yield f"{exponent} is barely determined: widen the range of {name}."
-    if fit.law.E < 1e-6:
-        yield "E is at its bound of 0: these runs show no floor yet, so forecasts far beyond them will be too low."
-    best, tried = fit.best(float(np.median(points.flops))), points.tokens / points.params
-    if not tried.min() <= (ratio := best.tokens.value / best.params.value) <= tried.max():
-        yield (
-            f"The law's optimum, {short(ratio)} tokens a parameter, is beyond the edge of the grid "
-            f"({short(tried.min())} to {short(tried.max())}), so best sizes and multipliers are extrapolated."
-        )
-    if (error := abs(fit.flops(points.params, points.tokens) / points.flops - 1).max()) > 0.1:
-        yield f"FLOPs a token are up to {error:.0%} from a power of params, and so are the budgets given here."
-
-
 def _left_out(variant: Variant) -> Iterator[dict[str, str]]:
     for reason, runs in grouped(variant.runs, lambda run: run.left_out).items():
         if reason:
             names = [f"{run.name} (loss {run.loss:.4g})" if run.loss > 0 else run.name for run in runs]
-            yield {"runs": _some(names), "why": reason}
+            yield {"runs": some(names), "why": reason}
 
 
 def _held_out_text(study: Study) -> str:
@@ -164,10 +138,6 @@ def _held_out_text(study: Study) -> str:
         f"A law fitted without the {len(errors)} largest points misses them by {np.mean(errors):.2%} on average, "
         f"and by {max(errors):.2%} at worst."
     )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:MOST_NAMES]) + f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
 
 
 def _range(estimate: Estimate, form: Callable[[float], str] = "{:.4f}".format) -> str:

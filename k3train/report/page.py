@@ -62,6 +62,6 @@ def show(sections: list[Section]) -> None:
 def write(file: Path, content: str | bytes) -> None:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        file.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
     except OSError as error:
         raise UserError(f"{file} cannot be written ({error.strerror}): set another output=.") from None

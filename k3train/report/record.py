@@ -8,7 +8,7 @@ from k3train.fitting import isoflop
 from k3train.fitting.fitted import Estimate
 from k3train.fitting.law import Law
 from k3train.fitting.study import Study, Variant
-from k3train.report.findings import cautions
+from k3train.report.cautions import cautions
 
 VERSION = 1
 
@@ -18,7 +18,12 @@ def record(study: Study) -> dict[str, Any]:
     variants = {variant.name: _variant_record(variant, study) for variant in study.variants}
     first = variants[name := next(iter(study.fits or variants))]
     top = {key: first.get(key) for key in (*Law._fields, "intervals", "points", "left_out", "cautions")}
-    rest = {"variants": variants, "multipliers": study.multipliers, "settings": asdict(study.config)}
+    rest = {
+        "variants": variants,
+        "multipliers": study.multipliers,
+        "gaps": study.gaps,
+        "settings": asdict(study.config),
+    }
     return _plain({"version": VERSION, "variant": name} | top | rest)
 
 
@@ -35,7 +40,7 @@ def _variant_record(variant: Variant, study: Study) -> dict[str, Any]:
         ]
         found["held_out"] = [run._asdict() | {"error": run.error} for run in variant.held_out]
     found["searches"] = [search._asdict() | {"best": search.best} for search in variant.searches]
-    found["with_outliers"] = variant.with_outliers
+    found |= {"with_outliers": variant.with_outliers, "misfit": variant.misfit}
     found["isoflop"] = [
         {"flops": curve.flops, "params": curve.minimum, "edge": curve.edge or None}
         | {"loss": curve.minimum and float(curve.loss(curve.minimum))}

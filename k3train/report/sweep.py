@@ -50,6 +50,7 @@ def _page(study: Study) -> tuple[str, dict[str, Any]]:
         "law.png": sweep_plots.law(study, forecasts),
         "isoflop.png": sweep_plots.isoflop(study),
         "search.png": sweep_plots.searches(study),
+        "gaps.png": sweep_plots.gaps(study),
     }
     images = {name: plots.inline(axes, Path(name).stem) if axes else "" for name, axes in figures.items()}
     checked = [

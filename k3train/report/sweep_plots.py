@@ -1,4 +1,4 @@
-"""The plots of a study: the laws with their bands, the IsoFLOP curves, and searches over a setting."""
+"""The plots of a study: the laws with their bands, the IsoFLOP curves, searches over a setting, and ablations."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,13 +14,14 @@ from k3train.fitting.study import Study, Variant
 from k3train.fitting.table import SEARCHED
 from k3train.plots import COLOURS, GREY, label, legend, panels, scientific, short
 
+MOST_GAPS = 40
 BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
 
 
 def law(study: Study, forecasts: list[dict[str, Any]]) -> Axes | None:
     """`forecasts` were written down before their runs, which are not among the study's."""
-    searched = any(variant.searches for variant in study.variants)
-    if not study.fits and (searched or not any(run.loss > 0 for run in study.runs)):
+    shown_elsewhere = any(variant.searches for variant in study.variants) or study.gaps
+    if not study.fits and (shown_elsewhere or not any(run.loss > 0 for run in study.runs)):
         return None
     compared = study.multipliers
     with panels(
@@ -47,6 +48,8 @@ def law(study: Study, forecasts: list[dict[str, Any]]) -> Axes | None:
                     base = study.fits[compared[0].baseline]
                     _band(axes[3], budgets, partial(fit.multiplier, base), colour)
         _finish(axes, bool(forecasts), compared[0].baseline if compared else "")
+        if compared:  # near the other law's floor a multiplier falls to nothing, which would flatten the rest
+            axes[3].set_ylim(max(axes[3].get_ylim()[0], min(1, compared[0].multiplier.value) / 10))
     return axes[0]
 
 
@@ -125,6 +128,21 @@ def searches(study: Study) -> Axes | None:
             label(plot.yaxis, "loss")
             legend(plot, title="params x tokens", **BESIDE)
     return axes[0]
+
+
+def gaps(study: Study) -> Axes | None:
+    if not (found := study.gaps[:MOST_GAPS][::-1]):
+        return None
+    several = len({gap.variant for gap in found}) < len(found)
+    names = [gap.variant + f", {short(gap.params)} at {scientific(gap.flops)}" * several for gap in found]
+    with panels(1, size=(9, 1.2 + 0.3 * len(found))) as (axes,):
+        margins = [gap.margin or 0 for gap in found]
+        axes.errorbar([gap.gap for gap in found], range(len(found)), xerr=margins, fmt="o", capsize=4)
+        axes.set_yticks(range(len(found)), names)
+        axes.axvline(0, color=GREY, linewidth=0.8)
+        axes.set_title(f"Against {found[0].baseline}")
+        label(axes.xaxis, "loss above the baseline's")
+    return axes
 
 
 def _coloured(study: Study) -> Iterator[tuple[Variant, str]]:

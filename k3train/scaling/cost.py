@@ -34,4 +34,5 @@ def cost(ladders: Sequence[Ladder], forecast_flops: float) -> str:
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     time = timedelta(seconds=round(total / (MFU * DENSE_BF16_TFLOPS["H100"] * 1e12)))
     larger = f", {forecast_flops:.2e} of them to check the forecast" * bool(forecast_flops)
-    return "\n".join([*lines, f"To spend: {total:.2e} FLOPs{larger}. One H100 at {MFU:.0%} MFU would take {time}."])
+    long = f" One H100 at {MFU:.0%} MFU would take {time}." * (time >= timedelta(minutes=1))
+    return "\n".join([*lines, f"To spend: {total:.2e} FLOPs{larger}.{long}"])

@@ -9,8 +9,9 @@ from pathlib import Path
 from k3train.config.dial import WIDTHS
 from k3train.errors import require
 from k3train.fitting.config import FitConfig
-from k3train.fitting.study import analyse
+from k3train.fitting.study import Variant, analyse
 from k3train.model.counts import count
+from k3train.report.cautions import cautions
 from k3train.report.sweep import FORECASTS
 from k3train.scaling import records
 from k3train.scaling.grid import Grid, Line, Point
@@ -28,6 +29,7 @@ def forecast(grid: Grid, points: Sequence[Point], fit: FitConfig) -> list[Point]
     config, file, runs = grid.config, Path(grid.config.output, FORECASTS), []
     flops = (config.forecast.times or 0) * max(point.flops for point in points)
     study, stored = analyse(fit), records.read(file).get("forecasts", [])
+    doubts = {variant.name: _doubts(variant) for variant in study.variants}
     for variant in config.forecast_variants:
         require(variant in study.fits, f"The points of {variant} determine no law, so there is no forecast: see above.")
         law = study.fits[variant]
@@ -42,7 +44,8 @@ def forecast(grid: Grid, points: Sequence[Point], fit: FitConfig) -> list[Point]
             value, low, high = law.forecast(params, run.tokens)
             entry = {"name": run.name, "variant": variant, "params": params, "tokens": run.tokens, "flops": run.flops}
             written = datetime.now(UTC).isoformat(timespec="seconds")
-            stored.append(entry | {"predicted": value, "low": low, "high": high, "written": written})
+            entry |= {"predicted": value, "low": low, "high": high, "cautions": doubts[variant]}
+            stored.append(entry | {"written": written})
     records.write(file, {"forecasts": stored})
     return runs
 
@@ -61,7 +64,15 @@ def _worded(entry: Record) -> str:
         loss = entry["loss"]
         side = "inside" if entry["low"] <= loss <= entry["high"] else "outside"
         return f"{said} It reached {loss:.4f}, {side} that interval: an error of {entry['predicted'] / loss - 1:+z.1%}."
-    return f"{said} It diverged." if "status" in entry else said
+    if "status" in entry:
+        return f"{said} It diverged."
+    return "\n  ".join([f"{said} Its run is next; Ctrl-C loses no point.", *entry.get("cautions", [])])
+
+
+def _doubts(variant: Variant) -> list[str]:
+    worst = max((run.error for run in variant.held_out), key=abs, default=None)
+    tested = [] if worst is None else [f"Fitted without its largest points, the law misses them by up to {worst:+.1%}."]
+    return [*cautions(variant), *tested]
 
 
 def _nearest_width(grid: Grid, variant: str, params: float) -> int:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from k3train.config.load import load_recipe
+from k3train.config.load import load_recipe, take, unset_by
 from k3train.config.recipe import CurriculumConfig, Recipe
 from k3train.data import Curriculum, Loader, TokenStore
 from k3train.data.config import DataConfig, Stage
@@ -148,7 +148,11 @@ class Grid:
     def _load(self, variant: str, width: int | None) -> Recipe:
         config = self.config
         first = [f"width={width}"] * (width is not None) + ["optim.schedule=wsd"] * config.branch
-        recipe = load_recipe([*first, *config.settings, *config.changes[variant]])
+        shared, own = [*first, *config.settings], config.changes[variant]
+        recipe = load_recipe([*shared, *own])
+        (file,), _ = take(own, "variant")
+        if file and (rest := unset_by(file, shared)) != shared:  # a setting for all points must not undo a variant
+            recipe = load_recipe([*rest, *own])
         require(
             not config.branch or recipe.optim.schedule == "wsd",
             f"A ladder cannot branch off optim.schedule={recipe.optim.schedule}: use wsd, or branch=false.",

@@ -10,6 +10,7 @@ variants:
   - optim.per_head=false
   - optim.kind=adamw
   - k2
+baseline: k3
 widths: [256]
 budgets: [3e15]
 seeds: [0, 1, 2]

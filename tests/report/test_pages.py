@@ -1,6 +1,9 @@
 import json
+import os
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -16,7 +19,7 @@ from k3train.report.history import MOST_POINTS, thinned
 from k3train.report.sweep import publish
 from k3train.train.loop import pretrain
 from tests.scaling.planted import LAW, isoflop_grid, rows_of, save
-from tests.support import draw_documents, packed, tiny, tiny_trainer
+from tests.support import ROOT, draw_documents, packed, tiny, tiny_trainer
 from tests.train.test_vision_runs import captions, no_workers, recipe_for  # noqa: F401
 
 MARKUP = "<i>$k_3$</i>"
@@ -62,6 +65,19 @@ def test_a_search_has_a_page_but_no_law(tmp_path):
     assert 'alt="search"' in page
     assert "No law" in page
     assert "edge of the grid" not in page
+
+
+def test_ablations_have_a_page_in_any_locale(tmp_path):
+    (folder := tmp_path / "größe").mkdir()
+    rows = "".join(f"{name},1e6,1e7,{loss}\n" for name, loss in (("k3", 2), ("k3", 2.1), ("größer", 2.3)))
+    (folder / "runs.csv").write_text(f"variant,params,tokens,loss\n{rows}", "utf-8")
+    script = (
+        f"from k3train import cli; from {publish.__module__} import *; cli.run(lambda a: publish(FitConfig(*a)), '')"
+    )
+    plain = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    said = subprocess.check_output([sys.executable, "-c", script, folder, folder], env=plain, cwd=ROOT)
+    assert b"+0.2500" in said and said.count(b"No law") == 1
+    assert 'alt="gaps"' in (page := (folder / "report.html").read_text("utf-8")) and "größer" in page
 
 
 def test_a_runs_page_needs_only_its_metrics(tmp_path, corpus):

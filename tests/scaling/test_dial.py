@@ -50,6 +50,14 @@ def test_the_dial_overrides_a_recipe_and_yields_to_variants_and_settings(tmp_pat
     assert load_recipe(["width=64", f"variant={tmp_path}/mine.yaml"]).model.experts == 9
 
 
+def test_a_variant_is_not_taken_for_a_file_of_its_name_beside_the_recipe(tmp_path):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "mine.yaml").write_text("defaults: [recipe/k3_tiny]\n")
+    (tmp_path / "other/mine.yaml").write_text("model: {experts: 9}\n")
+    with pytest.raises(UserError, match="rename one"):
+        load_recipe([f"recipe={tmp_path}/mine.yaml", f"variant={tmp_path}/other/mine.yaml"])
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [

@@ -1,14 +1,20 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import brentq, least_squares, minimize_scalar
+from scipy.stats import ttest_ind
 
 from k3train.errors import UserError
 from k3train.fitting import isoflop
+from k3train.fitting.config import FitConfig
 from k3train.fitting.law import DELTA, Law, Solver
-from k3train.report.findings import cautions
+from k3train.fitting.study import analyse
+from k3train.report.cautions import cautions
 from tests.scaling.planted import LAW, NOISES, coverage, isoflop_grid, rows_of, study_of
+from tests.support import ROOT
 
 GRID = isoflop_grid(4, 3)
 
@@ -109,6 +115,46 @@ def test_only_the_best_learning_rate_counts_and_an_edge_is_named(tmp_path):
     study = study_of(tmp_path, rows + worse)
     assert left_out(study) == dict.fromkeys((12, 13, 14), "another lr did better")
     assert [text[:14] for text in cautions(study.variants[0]) if "best lr (0.004)" in text] == ["At 766K params"]
+
+
+def test_a_beaten_batch_is_left_out_though_it_rounds_to_other_tokens(tmp_path):
+    rows = rows_of(LAW, GRID, noise(), batch=4096)
+    worse = [row | {"batch": 8192, "tokens": row["tokens"] + 4096, "loss": 1.02 * row["loss"]} for row in rows]
+    assert left_out(study_of(tmp_path, rows + worse)) == dict.fromkeys(range(12, 24), "another batch did better")
+
+
+@pytest.mark.parametrize("strength", [0, -0.02, 0.02])
+def test_a_gain_from_size_that_changes_with_length_is_named(tmp_path, strength):
+    params, tokens = grid = isoflop_grid(4, 4)
+    bend = strength * np.log(params / 1.2e6) * np.log(tokens / 3e7)
+    (variant,) = study_of(tmp_path, rows_of(LAW, grid, bend + noise(16) / 3), outliers="keep").variants
+    assert ("does not describe these points" in " ".join(cautions(variant))) == bool(strength)
+    if found := variant.misfit:
+        corner = found.params, found.tokens
+        truth = LAW.loss(*corner) * np.exp(strength * np.log(corner[0] / 1.2e6) * np.log(corner[1] / 3e7))
+        assert variant.fit.law.loss(*corner) * (1 + found.shift) == pytest.approx(truth, rel=0.02)
+
+
+def test_the_documented_study_gives_its_stored_forecast_and_is_doubted():
+    study = analyse(FitConfig(str(ROOT / "docs/study"), "unused", baseline="k2"))
+    (stored,) = json.loads((ROOT / "docs/study/forecast.json").read_text())["forecasts"]
+    forecast = study.fits["k3"].forecast(stored["params"], stored["tokens"])
+    assert forecast == pytest.approx([stored[name] for name in ("predicted", "low", "high")], rel=5e-3)
+    assert all(variant.misfit.shift < -0.04 for variant in study.variants)
+    assert all(found.extrapolated for found in study.multipliers)  # the baseline's best runs are longer than any tried
+
+
+def test_ablations_are_compared_at_one_width_and_budget(tmp_path):
+    losses = {"k3": [2.0, 2.02, 2.01], "plain": [2.05, 2.08, 2.11, 2.07]}
+    rows = [
+        {"variant": name, "width": 256, "budget": 3e15, "params": 4e6 + len(name), "tokens": 1e8 - len(name), "loss": x}
+        for name, seeds in losses.items()
+        for x in seeds
+    ]
+    (gap,) = study_of(tmp_path, [*rows, rows[-1] | {"width": 512, "params": 3e7}]).gaps
+    expected = ttest_ind(losses["plain"], losses["k3"]).confidence_interval()
+    assert (gap.gap - gap.margin, gap.gap + gap.margin) == pytest.approx(expected)
+    assert (gap.variant, gap.baseline, gap.runs) == ("plain", "k3", 4)
 
 
 def test_the_largest_runs_are_forecast_without_them(tmp_path):

@@ -57,6 +57,12 @@ def test_searches_and_seeds_multiply_and_share_a_group(corpus, tmp_path):
     assert {(p.tokens, p.recipe.wandb.group) for p in points} == {(1280, "mine")}
 
 
+def test_a_setting_for_all_points_does_not_undo_a_variant(corpus, tmp_path):
+    grid = Grid(load_sweep(arguments(corpus, tmp_path, "variants=[k3,k2,'model.latent=32']", "model.latent=48")))
+    models = [grid.recipe(line).model for line in grid.lines]
+    assert [(model.latent, model.layers) for model in models] == [(48, 2), (None, 2), (32, 2)]
+
+
 @pytest.mark.parametrize("file", sorted((ROOT / "recipes/sweep").glob("*.yaml")), ids=lambda file: file.stem)
 def test_shipped_sweeps_have_points(file):
     config = load_sweep([f"sweep={file.stem}"])
@@ -132,6 +138,7 @@ def test_a_planted_law_is_recovered_and_its_forecast_precedes_the_run(corpus, tm
     assert "To spend" in seen[0][2]
     (before,) = seen[-1][1]["forecasts"]
     assert seen[-1][0] == checked["name"] and "loss" not in before and before.items() < checked.items()
+    assert "edge of the grid" in before["cautions"][0] and all(text in seen[-1][2] for text in before["cautions"])
     assert checked["flops"] >= 5 * max(float(row["flops"]) for row in table(tmp_path).values())
     assert checked["low"] < checked["loss"] < checked["high"] < 1.01 * checked["low"]
     fit = json.loads((tmp_path / "fit.json").read_text())
