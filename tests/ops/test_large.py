@@ -54,6 +54,7 @@ OPS = {
     "rotary": turned,
     "loss": cross_entropy,
     "fp8 operands": lambda x: fp8.quantise(x.detach()),
+    "fp8 operands, transposed": lambda x: fp8.quantise(x.detach().T.contiguous().T),
     "fp8 storage": lambda x: storage.decode(*storage.encode(x.detach().flatten(), 128), DTYPE),
     "mx": lambda x: mx.rounded(x.detach(), FP8),
 }

@@ -35,8 +35,9 @@ class _Fp8(NamedTuple):
     outer: bool
 
     @classmethod
-    def of(cls, latent: int, width: int, device: torch.device) -> "_Fp8":
-        least = min(latent, width) if in_fp8() and card(device).hopper and latent % 16 == width % 16 == 0 else 0
+    def of(cls, down: Tensor) -> "_Fp8":
+        _, latent, width = down.shape
+        least = min(latent, width) if in_fp8() and card(down.device).hopper and latent % 16 == width % 16 == 0 else 0
         return cls(least >= GATHERED_FROM, least >= GROUPED_FROM, least > 0 and is_large(latent, width))
 
 
@@ -67,7 +68,7 @@ class _Experts(torch.autograd.Function):
         gate_ups, downs = _matrices(stacks, rounding)
         x = rounded(x, FP8) if rounding.inputs else x
         groups = group_pairs(chosen, weights, sum(map(len, downs)), pairs)
-        fp8 = _Fp8.of(*downs[0].shape[1:], x.device)
+        fp8 = _Fp8.of(downs[0])
         both, hidden = activate(x, gate_ups, groups, caps, fp8.gathered)
         hidden = rounded(hidden, FP8) if rounding.inputs else hidden
         ctx.save_for_backward(x, both, *groups)
@@ -83,12 +84,10 @@ class _Experts(torch.autograd.Function):
         )
         d_weights = sum_rows(d_weight_of_row[:, None], groups.row_of_pair.view(-1, 1)).view_as(groups.row_of_pair)
         d_stacks: list[Tensor | None] = [None] * len(ctx.stacks)
-        d_stacks[1::2] = add_gradients(ctx.stacks[1::2], partial(_add_down, d_out, weighted_hidden, groups, fp8.outer))
+        add = partial(_add_outer, groups, fp8.outer)
+        d_stacks[1::2] = add_gradients(ctx.stacks[1::2], partial(add, d_out, weighted_hidden, transposed=False))
         del weighted_hidden  # the rows of d_x can take its memory
-        d_stacks[::2] = add_gradients(
-            ctx.stacks[::2],
-            lambda *totals: add_outer_products([total.mT for total in totals], x, d_both, groups, fp8.outer),
-        )
+        d_stacks[::2] = add_gradients(ctx.stacks[::2], partial(add, x, d_both, transposed=True))
         d_x = sum_rows(multiply(d_both, gate_ups, groups, fp8.grouped), groups.row_of_pair)
         return None, None, None, d_x, d_weights, None, *d_stacks
 
@@ -99,5 +98,5 @@ def _matrices(stacks: Sequence[Tensor], rounding: Rounding) -> tuple[Sequence[Te
     return stacks[::2], stacks[1::2]
 
 
-def _add_down(d_out: Tensor, weighted_hidden: Tensor, groups: Groups, fp8: bool, *totals: Tensor) -> None:
-    add_outer_products(totals, d_out, weighted_hidden, groups, fp8)
+def _add_outer(groups: Groups, fp8: bool, x: Tensor, rows: Tensor, *totals: Tensor, transposed: bool) -> None:
+    add_outer_products([total.mT if transposed else total for total in totals], x, rows, groups, fp8)

@@ -17,7 +17,7 @@ from torch import Tensor
 from k3train.ops.card import card
 from k3train.ops.experts.access import Blocks, gather, in_blocks, load_block
 from k3train.ops.experts.groups import Groups
-from k3train.ops.experts.tiles import TILE, block_at, tiling_for
+from k3train.ops.experts.tiles import TILE, Tiling, block_at, tiling_for
 from k3train.ops.fp8 import quantise_columns
 
 SHORTEST_CUT = 8  # tiles; a shorter run would spend its time adding its block to memory
@@ -39,21 +39,19 @@ def add_outer_products(
     span = max(SHORTEST_CUT, 2 * triton.cdiv(tiles, max(len(totals) * experts, runs_to_fill_card)))
     span = min(span, LONGEST_IN_FP8) if fp8 else span
     windows = triton.cdiv(tiles, span)
-    if fp8:
-        x, x_scales = quantise_columns(x, groups.token_of_row, groups.edges[-1:])
-        rows, row_scales = quantise_columns(rows, None, groups.edges[-1:])
-        operands = (
-            in_blocks(x, TILE.value, tiling.step),
-            in_blocks(rows, tiling.columns, tiling.step),
-            x_scales,
-            row_scales,
-        )
-    else:
-        operands = x, in_blocks(rows, tiling.step, tiling.columns), None, None
-    operands += groups.token_of_row, groups.expert_of_tile
+    operands = *_operands(x, rows, groups, tiling, fp8), groups.token_of_row, groups.expert_of_tile
     sizes = experts, latent, width, *totals[0].stride()[1:], tiling.step, tiling.columns, down, across
     for total, edges in groups.by_stack(totals):
         _outer[((experts + windows) * down * across,)](total, *operands, edges, span, *sizes, **tiling.options)
+
+
+def _operands(x: Tensor, rows: Tensor, groups: Groups, tiling: Tiling, fp8: bool) -> tuple[object, ...]:
+    """Both sides and their scales. fp8 products want the summed axis contiguous, so both are then transposed."""
+    if not fp8:
+        return x, in_blocks(rows, tiling.step, tiling.columns), None, None
+    x, x_scales = quantise_columns(x, groups.token_of_row, groups.edges[-1:])
+    rows, row_scales = quantise_columns(rows, None, groups.edges[-1:])
+    return in_blocks(x, TILE.value, tiling.step), in_blocks(rows, tiling.columns, tiling.step), x_scales, row_scales
 
 
 def add_fp8_product(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from k3train.ops import fp8
 from k3train.ops.card import card
 from k3train.ops.dispatch import in_fp8
+from k3train.ops.experts.tiles import TILE
 from k3train.ops.experts.weight_grads import add_fp8_product
 from k3train.ops.grads import Remade, add_gradients, has_sum
 from k3train.ops.matmul import add_product, wide_product
@@ -73,14 +74,15 @@ def _joined(tensors: Sequence[Tensor], thin: int, dim: int) -> Sequence[Tensor]:
     return *tensors[:-thin], torch.cat([*tensors[-thin:], tensors[-1].new_zeros(shape)], dim)
 
 
-def _parts(joined: Tensor, weights: Sequence[Tensor], dim: int) -> Sequence[Tensor]:
+def _parts(joined: Tensor, weights: Sequence[Tensor], dim: int) -> tuple[Tensor, ...]:
     sizes = [len(weight) for weight in weights]
     return joined.narrow(dim, 0, sum(sizes)).split(sizes, dim)
 
 
 def _add_products(grads: Sequence[Tensor], x: Tensor, thin: int, narrow: Sequence[bool], *totals: Tensor) -> None:
-    for total, grad, eight in zip(totals[: len(totals) - thin], grads, narrow, strict=False):
-        if eight and fp8.is_large(*total.shape) and len(x) and len(x) % 128 == 0 and card(x.device).hopper:
+    whole_tiles = len(x) > 0 and len(x) % TILE.value == 0
+    for total, grad, takes_fp8 in zip(totals[: len(totals) - thin], grads, narrow, strict=False):
+        if takes_fp8 and fp8.is_large(*total.shape) and whole_tiles and card(x.device).hopper:
             add_fp8_product(total, grad, x)
         else:
             add_product(total, grad.T, x)
