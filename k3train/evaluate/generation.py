@@ -48,12 +48,13 @@ def continuation(model: K3, prompt: Tensor, vocabulary: Vocabulary, settings: Ge
     """New tokens, up to end-of-text. Only those that stand for text are drawn: no image could follow its marker."""
     unwritten = torch.from_numpy(vocabulary.token_bytes == 0)
     unwritten[vocabulary.end_of_text] = False
-    device, generator, tokens = model.head.device, torch.Generator().manual_seed(settings.seed), prompt
+    device = model.head.device
+    generator, tokens = torch.Generator(device).manual_seed(settings.seed), prompt.to(device)
     decoder = Decoder(model, Packing.of_rows(1, len(prompt) + settings.tokens, device))
     for _ in range(settings.tokens):
-        logits = decoder.logits(tokens.to(device), settings.chunk)[: vocabulary.size].cpu()
+        logits = decoder.logits(tokens, settings.chunk)[: vocabulary.size]
         require(logits.isfinite().all(), "The model's logits are not finite: name an earlier checkpoint with step=.")
-        chances = probabilities(logits.masked_fill(unwritten, -torch.inf), settings)
+        chances = probabilities(logits.masked_fill(unwritten.to(device), -torch.inf), settings)
         tokens = torch.multinomial(chances, 1, generator=generator)
         if int(tokens) == vocabulary.end_of_text:
             return

@@ -115,6 +115,15 @@ def test_kernel_matches_on_any_ranges(case):
     assert_kernel_matches(arguments(ranges, keys))
 
 
+@pytest.mark.parametrize("past", [1, 70])
+def test_reference_on_a_chunk_after_its_past(past):
+    q, (k, v) = torch.randn(9, 2, 8, dtype=torch.float64), torch.randn(2, past + 9, 2, 8, dtype=torch.float64)
+    ranges = KeyRanges(torch.zeros(9, dtype=torch.int32), torch.arange(past + 1, past + 10, dtype=torch.int32))
+    plain = reference.attention(q, k, v, ranges)
+    with torch.no_grad():
+        torch.testing.assert_close(reference.attention(q, k, v, ranges), plain, rtol=0, atol=1e-13)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(0, 0), (0, 5), (5, 0), (5, 5)])
 def test_kernel_matches_when_no_query_sees_a_key(queries, keys):
     assert_kernel_matches(arguments(key_ranges([keys] * queries, [keys] * queries), keys))

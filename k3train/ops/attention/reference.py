@@ -63,10 +63,14 @@ def _cut(x: Tensor, cuts: list[int]) -> tuple[Tensor, ...]:
 def _attend(q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor) -> tuple[Tensor, Tensor]:
     """One part, heads first."""
     if q.is_cpu and q.numel() and k.numel() and not first.any():
-        if last.equal(torch.arange(1, k.shape[1] + 1, dtype=last.dtype)):
+        past = k.shape[1] - q.shape[1]
+        causal = last.equal(torch.arange(past + 1, k.shape[1] + 1, dtype=last.dtype))
+        if causal and not past:
             return _fused(q, k, v, causal=True)
         if last[0] == k.shape[1]:
             return _fused(q, k, v, causal=False)
+        if causal and past > 0 and not torch.is_grad_enabled():
+            return _after_past(q, k, v, past)
     chunks = zip(q.split(CHUNK, 1), first.split(CHUNK), last.split(CHUNK), strict=True)
     outs, lses = zip(*(checkpoint(_plain, q, k, v, *bounds, use_reentrant=False) for q, *bounds in chunks), strict=True)
     return torch.cat(outs, 1), torch.cat(lses, 1)
@@ -80,6 +84,13 @@ def _plain(q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor) -> tupl
     logits = q @ k[:, start:end].mT * q.shape[-1] ** -0.5
     weights = logits.masked_fill(hidden, torch.finfo(q.dtype).min).softmax(-1).masked_fill(hidden, 0)
     return weights @ v[:, start:end], logits.detach().masked_fill(hidden, -torch.inf).logsumexp(-1)
+
+
+def _after_past(q: Tensor, k: Tensor, v: Tensor, past: int) -> tuple[Tensor, Tensor]:
+    """A chunk of a prompt sees all earlier keys, and its own causally. The two merge by their log-sum-exps."""
+    earlier, earlier_lse = _fused(q, k[:, :past], v[:, :past], causal=False)
+    own, own_lse = _fused(q, k[:, past:], v[:, past:], causal=True)
+    return earlier.lerp(own, (own_lse - earlier_lse).sigmoid()[..., None]), earlier_lse.logaddexp(own_lse)
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
