@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 8 launch/pretrain.py recipe=k3_1b data.path=books/ optim.lr=1e-3
     python launch/pretrain.py --multirun width=128,256 variant=k3,k2
 
-recipe=     k3_tiny, k3_small, k3_proxy, k3_1b, k3_2p8t or a YAML file of your own
+recipe=     k3_tiny, k3_small, k3_small_vision, k3_retrieval, k3_proxy, k3_1b, k3_2p8t or your own YAML file
 width=      the size dial: a model in K3's proportions, with its batch, learning rate and token budget
 variant=    k2 for the K2-style baseline, or a YAML file of changes
 --multirun  train every combination of the listed values in turn, each in a folder inside run.dir

@@ -6,14 +6,14 @@ from typing import Any
 from k3train.errors import require
 
 NOTCH = 32
-WIDTHS = range(NOTCH, 7168 + 1, NOTCH)  # the last is K3 itself
+WIDTHS = (16, *range(NOTCH, 7168 + 1, NOTCH))  # the first suits a sweep on a CPU, and the last is K3 itself
 LENGTH = 2048  # of a row, at every width, so that all sizes are scored on the same held-out rows
 TOKENS_PER_PARAMETER = 20
 
 
 def dial(width: int) -> dict[str, Any]:
     """Settings, nested as in a recipe."""
-    require(width in WIDTHS, f"width={width} is not on the dial: use a multiple of {NOTCH}, up to {WIDTHS[-1]}.")
+    require(width in WIDTHS, f"width={width} is not on the dial: use 16 or a multiple of {NOTCH}, up to {WIDTHS[-1]}.")
     model = _model(width)
     nominal = 14 * model["layers"] * width**2  # active parameters, roughly; the same for every variant and vocabulary
     batch = max(2 ** round(math.log2(0.8 * nominal ** (2 / 3))), LENGTH)

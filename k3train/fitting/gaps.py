@@ -3,6 +3,7 @@
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import stdtrit
 
 from k3train.fitting.points import grouped
@@ -27,8 +28,7 @@ def gaps(runs: list[Run], baseline: str) -> list[Gap]:
     for alike in grouped(kept, lambda run: (run.cells.get("width") or run.params, run.budget or run.tokens)).values():
         variants = grouped(alike, lambda run: run.variant)
         means = {name: fmean(run.loss for run in seeds) for name, seeds in variants.items()}
-        # Three seeds say little of the noise, so all variants share one estimate of it.
-        squares, spare = sum((run.loss - means[run.variant]) ** 2 for run in alike), len(alike) - len(variants)
+        squares, spare = _noise(alike, means)
         for name, seeds in variants.items() if (base := variants.pop(baseline, [])) else ():
             share = 1 / len(seeds) + 1 / len(base)
             margin = float(stdtrit(spare, 0.975) * (share * squares / spare) ** 0.5) if spare else None
@@ -37,3 +37,12 @@ def gaps(runs: list[Run], baseline: str) -> list[Gap]:
                 Gap(name, baseline, base[0].params, base[0].flops, len(seeds), loss, loss - means[baseline], margin)
             )
     return found
+
+
+def _noise(runs: list[Run], means: dict[str, float]) -> tuple[float, int]:
+    """A sum of squares and its degrees of freedom. Three seeds say little, so all variants share one estimate."""
+    seeds = list(grouped(runs, lambda run: run.cells.get("seed")).values())
+    # A seed's luck, such as its order of the data, cancels between variants that each ran it once.
+    paired = all(sorted(run.variant for run in same) == sorted(means) for same in seeds)
+    blocks = [np.array([run.loss - means[run.variant] for run in same]) for same in (seeds if paired else [runs])]
+    return sum(len(block) * block.var() for block in blocks), len(runs) - len(means) - len(blocks) + 1

@@ -65,7 +65,7 @@ def points_of(runs: list[Run]) -> Points:
 def obstacle(points: Points) -> str:
     """Why these points cannot determine the law, whatever their losses."""
     if len(points.loss) < FEWEST:
-        return f"there are {len(points.loss)} distinct pairs of params and tokens, and the law needs {FEWEST}"
+        return f"the law needs {FEWEST} distinct pairs of params and tokens, and the table has {len(points.loss)}"
     logs = np.log([points.params, points.tokens])
     for name, values in zip(("params", "tokens"), logs, strict=True):
         if np.ptp(values) < np.log(2) or not np.any((values > values.min() + 0.1) & (values < values.max() - 0.1)):

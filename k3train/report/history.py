@@ -33,7 +33,7 @@ def read_history(folder: Path) -> History:
     except pa.ArrowException as error:
         raise UserError(f"{path} is damaged ({error}): remove the line that is not a step's.") from None
     for name in ("step", "stage", "tokens", "seq_len", "loss", "grad_norm", "tokens_per_s"):
-        require(name in history, f"{path} has no {name}: name a folder that launch/pretrain.py wrote.")
+        require(name in history, f"{path} has no {name}: name a folder that pretrain wrote.")
     return history
 
 

@@ -31,7 +31,7 @@ class Job:
 
 class Slurm:
     def __init__(self, config: SweepConfig, device: str) -> None:
-        require(find_spec("submitit"), "launcher=slurm needs submitit: run pip install '.[slurm]' in k3train's folder.")
+        require(find_spec("submitit"), "launcher=slurm needs submitit: run pip install submitit.")
         import submitit
 
         self.config, self.folder = config, Path(config.output, "slurm")

@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-from omegaconf import OmegaConf
-
 from k3train.config.recipe import Recipe
 from k3train.data import Curriculum, Loader, Origin, TokenStore
 from k3train.errors import UserError, require
@@ -122,9 +120,9 @@ def recorded_store(recipe: Recipe) -> Path | None:
 def record_launch(recipe: Recipe, resumed: Checkpoint | None, ranks: int) -> None:
     folder, launch = Path(recipe.run.dir), {"time": datetime.now(UTC).isoformat(timespec="seconds"), "ranks": ranks}
     launch |= {"budget": Curriculum(recipe.curriculum.stages).tokens, "after_step": resumed.step if resumed else 0}
+    launch |= {"micro_batch": recipe.run.micro_batch, "activations": recipe.run.activations}
     launch["changes"] = changes(resumed.manifest["recipe"], asdict(recipe)) if resumed else []
     replace_file(folder / LAUNCHES, json.dumps([*(_launches(folder) if resumed else []), launch], indent=1))
-    replace_file(folder / "config.yaml", OmegaConf.to_yaml(asdict(recipe)))
 
 
 def _launches(folder: Path) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import brentq, least_squares, minimize_scalar
-from scipy.stats import ttest_ind
+from scipy.stats import ttest_ind, ttest_rel
 
 from k3train.errors import UserError
 from k3train.fitting import isoflop
@@ -155,6 +155,9 @@ def test_ablations_are_compared_at_one_width_and_budget(tmp_path):
     expected = ttest_ind(losses["plain"], losses["k3"]).confidence_interval()
     assert (gap.gap - gap.margin, gap.gap + gap.margin) == pytest.approx(expected)
     assert (gap.variant, gap.baseline, gap.runs) == ("plain", "k3", 4)
+    (gap,) = study_of(tmp_path, [row | {"seed": index % 3} for index, row in enumerate(rows[:6])]).gaps
+    expected = ttest_rel(losses["plain"][:3], losses["k3"]).confidence_interval()
+    assert (gap.gap - gap.margin, gap.gap + gap.margin) == pytest.approx(expected)
 
 
 def test_the_largest_runs_are_forecast_without_them(tmp_path):
@@ -182,7 +185,7 @@ SIZES = np.geomspace(1e6, 1e8, 12)
 @pytest.mark.parametrize(
     ("law", "grid", "reason"),
     [
-        (LAW, isoflop_grid(3, 2), "6 distinct pairs"),
+        (LAW, isoflop_grid(3, 2), "the table has 6"),
         (LAW, isoflop_grid(2, 6), "params must take at least three"),
         (LAW, (SIZES, np.full(12, 1e9)), "tokens must take at least three"),
         (LAW, (SIZES, 20 * SIZES), "tokens follow from params"),
