@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# One torchrun on each node. Adapt the lines below to your cluster, then, from the checkout:
+# One torchrun on each node. Adapt the lines below to your cluster, then, from the checkout or with k3train on PATH:
 #   sbatch --nodes 4 launch/slurm.sh recipe=k3_1b data.path=/data/store parallel.ep=8
 # Every node must see the run folder and the token store. A requeued job resumes from its newest checkpoint.
 #SBATCH --job-name k3train
@@ -9,12 +9,13 @@
 #SBATCH --requeue
 #SBATCH --open-mode append
 set -euo pipefail
+export PATH=$PWD/.venv/bin:$PATH
 
 # Gives each restart a new store. In torchrun's own, the ranks would find the addresses of the attempt before.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
-exec srun --kill-on-bad-exit .venv/bin/torchrun \
+exec srun --kill-on-bad-exit torchrun \
     --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 3 \
     --rdzv-backend c10d --rdzv-endpoint "${hosts%%$'\n'*}:29400" --rdzv-id "$SLURM_JOB_ID" \
-    launch/pretrain.py "$@"
+    -m k3train pretrain "$@"
