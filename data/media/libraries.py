@@ -11,5 +11,5 @@ def require_decoder(video: bool) -> None:
     is_there = find_spec("PIL") and (not video or find_spec("av"))
     require(
         is_there,
-        "Images need Pillow, and video needs PyAV: pip install 'k3train[vision]'. For text alone: media.columns=[]",
+        "Images need Pillow, and video needs PyAV: pip install av pillow. For text alone, set media.columns=[].",
     )

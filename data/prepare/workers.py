@@ -80,7 +80,7 @@ def _ray(address: str) -> Iterator[Starmap]:
     try:
         import ray
     except ImportError:
-        raise UserError("ray= needs Ray: pip install 'k3train[ray]'.") from None
+        raise UserError("ray= needs Ray: pip install ray.") from None
 
     def starmap(function: Callable[..., T], tasks: Sequence[tuple]) -> Iterator[T]:
         remote = ray.remote(function)
