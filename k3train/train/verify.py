@@ -15,8 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from k3train.config.activations import Policy
 from k3train.config.recipe import Recipe
 from k3train.data import Curriculum
+from k3train.errors import require
 from k3train.parallel.config import ParallelConfig
 from k3train.parallel.mesh import Mesh
 from k3train.train.batches import Reader, stage_batches
@@ -44,6 +46,7 @@ class Difference(NamedTuple):
 
 def verify(recipe: Recipe) -> list[Difference]:
     """Takes the first step of each curriculum stage, and at least three steps. All ranks return the same."""
+    _require_comparable(recipe)
     curriculum = Curriculum(recipe.curriculum.stages)
     steps = [before + 1 for before in curriculum.steps_before[:-1]]
     steps += [min(steps[-1] + later, curriculum.steps) for later in range(1, 4 - len(steps))]
@@ -52,6 +55,22 @@ def verify(recipe: Recipe) -> list[Difference]:
         alone = Trainer(replace(recipe, parallel=ParallelConfig()), Mesh.alone(mesh.device), dtype)
         pair = Pair(alone, Trainer(recipe, mesh, dtype))
         return [d for step in steps for d in pair.step(step, curriculum.stage_index(step), partial(loader.batch, step))]
+
+
+def _require_comparable(recipe: Recipe) -> None:
+    """Rounding to 8 bits turns a difference in the last bit into several percent, so right layouts would fail."""
+    stages, fixes = recipe.curriculum.stages, []
+    if any(Policy.parse(recipe.activations(index)).fp8 for index in range(len(stages))):
+        fixes.append("run.activations=keep")
+    if recipe.precision == "fp8":
+        fixes.append("precision=bf16")
+    if recipe.precision != "fp64":
+        fixes += [f"curriculum.stages.{index}.quantised=false" for index, stage in enumerate(stages) if stage.quantised]
+    require(
+        not fixes,
+        f"Values that are rounded to 8 bits differ between layouts, and would hide a fault: add {' '.join(fixes)}. "
+        "A quantised stage can be compared with precision=fp64.",
+    )
 
 
 def report(differences: Sequence[Difference]) -> str:

@@ -76,7 +76,11 @@ CASES = {
             [*EVERY_AXIS, *BASELINE, "model.mtp=false"],
         ],
     ),
-    "deepspeed": (2, torch.float32, [["parallel.engine=deepspeed", "optim.kind=adamw", "model.init_std=0.02"]]),
+    "deepspeed": (
+        2,
+        torch.float32,
+        [["parallel.engine=deepspeed", "optim.kind=adamw", "model.init_std=0.02", *QUANTISED]],
+    ),
 }
 
 
