@@ -49,7 +49,7 @@ def export(config: ExportConfig) -> None:
         if stored.config.vision.layers:
             _write_json(folder / PREPROCESSOR, PREPROCESSOR_CONFIG)
         if store:
-            _write_tokenizer(store, folder)
+            _write_tokenizer(store, folder, longest_row(checkpoint))
         size = write_weights(stored, folder, packed, config.shard_gb * 1e9)
     print(f"Exported step {checkpoint.step} to {output}: {size / 1e6:,.1f} MB of weights, {experts} experts.")
 
@@ -123,7 +123,7 @@ def _write_shard(path: Path, entries: list[Entry], stored: Stored) -> None:
             file.writelines(tensor.view(torch.uint8).numpy().data for tensor in entry.read(stored))
 
 
-def _write_tokenizer(store: TokenStore, folder: Path) -> None:
+def _write_tokenizer(store: TokenStore, folder: Path, longest: int) -> None:
     if store.manifest["tokenizer"] == "bytes":
         tokenizer = Tokenizer(models.BPE({chr(byte).translate(ALPHABET): byte for byte in range(256)}, merges=[]))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -137,14 +137,14 @@ def _write_tokenizer(store: TokenStore, folder: Path) -> None:
     tokenizer, names = Tokenizer.from_file(str(folder / JSON_FILE)), {store.end_of_text: "<|endoftext|>"}
     names |= {token: MEDIA_NAMES[kind] for kind, token in store.media.markers._asdict().items()} if store.media else {}
     # The store gave those that the tokeniser lacked the ids after its last.
-    if tokenizer.add_special_tokens(
-        [name for token, name in sorted(names.items()) if not tokenizer.id_to_token(token)]
-    ):
+    lacking = [name for token, name in sorted(names.items()) if not tokenizer.id_to_token(token)]
+    if tokenizer.add_special_tokens(lacking):
         (folder / JSON_FILE).write_text(tokenizer.to_str(), encoding="utf-8")
-    if not (folder / CONFIG_FILE).exists():  # transformers needs both
-        end = tokenizer.id_to_token(store.end_of_text)
-        settings = {"bos_token": end, "eos_token": end, "model_input_names": ["input_ids", "attention_mask"]}
-        _write_json(folder / CONFIG_FILE, settings | {"tokenizer_class": "PreTrainedTokenizerFast"})
+    # The tokeniser's own settings speak of the model that it came from, and leave the rest to that model's type.
+    own = json.loads((folder / CONFIG_FILE).read_bytes()) if (folder / CONFIG_FILE).exists() else {}
+    usual = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    end = tokenizer.id_to_token(store.end_of_text)
+    _write_json(folder / CONFIG_FILE, usual | own | {"bos_token": end, "eos_token": end, "model_max_length": longest})
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

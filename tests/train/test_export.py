@@ -111,15 +111,19 @@ def test_the_released_shape_builds_from_its_config_alone(tmp_path):
     assert sum(x.numel() for x in model.state_dict().values()) == count(config).parameters
 
 
-@pytest.mark.parametrize("tokenizer", ["bytes", "bpe:270"])
-def test_the_tokeniser_gives_the_ids_of_the_store(corpus, tmp_path, tokenizer):
+@pytest.mark.parametrize("tokenizer", ["bytes", "bpe:270", "another model's"])
+def test_the_tokeniser_gives_the_ids_of_the_store(corpus, run, tmp_path, tokenizer):
+    if tokenizer == "another model's":
+        tokenizer = exported(run, tmp_path / "other")
+        (tokenizer / "tokenizer_config.json").write_text('{"model_max_length": 1024, "bos_token": "a"}')
     pretrain(recipe_for(corpus, tmp_path / "run", f"data.tokenizer={tokenizer}", "run.stop_step=1"))
     found = Tokenizer.from_file(str(exported(tmp_path / "run", tmp_path / "out") / "tokenizer.json"))
     store = TokenStore(open_checkpoint(tmp_path / "run").manifest["store"])
     tokens = next(store.documents("train"))
     assert found.encode(store.vocabulary.decode(tokens).decode()).ids == tokens.tolist()
-    end = json.loads((tmp_path / "out/tokenizer_config.json").read_text())["eos_token"]
-    assert found.token_to_id(end) == store.end_of_text
+    settings, config = (json.loads((tmp_path / f"out/{name}config.json").read_text()) for name in ("tokenizer_", ""))
+    assert {found.token_to_id(settings[name]) for name in ("bos_token", "eos_token")} == {store.end_of_text}
+    assert settings["model_max_length"] == config["max_position_embeddings"] and settings["tokenizer_class"]
     text = "".join(map(chr, range(300))) + " 漢字 🙂\r\n"
     assert store.vocabulary.decode(found.encode(text).ids) == text.encode()
     assert found.decode(found.encode(text).ids) == text
