@@ -45,7 +45,7 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
     recipe.parallel.check(world_size(), recipe.model.layers, recipe.model.experts)
     require(
         recipe.parallel.engine == "native" or find_spec("deepspeed"),
-        "parallel.engine=deepspeed needs DeepSpeed: run pip install '.[deepspeed]' in k3train's folder.",
+        "parallel.engine=deepspeed needs DeepSpeed: install k3train with its [deepspeed] extra.",
     )
     device = pick_device(recipe.run.device)
     in_one_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) % recipe.parallel.ep == 0
@@ -63,7 +63,8 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
         machine, done = this_machine(device).running(recipe), max(saved_steps(Path(recipe.run.dir)), default=0)
         settled(recipe, world_size(), machine, done)  # to refuse before the data is prepared
         curriculum = Curriculum(recipe.curriculum.stages)
-        store = TokenStore(prepare_store(recipe.data, first_budget(recipe), recorded_store(recipe)))
+        text_only = not recipe.model.vision.layers
+        store = TokenStore(prepare_store(recipe.data, first_budget(recipe), recorded_store(recipe), text_only))
         require(
             store.vocab_size <= recipe.model.vocab,
             f"The data has {store.vocab_size} kinds of token, more than model.vocab={recipe.model.vocab}: raise it.",
