@@ -62,11 +62,11 @@ def points_of(runs: list[Run]) -> Points:
     return Points(*np.reshape([point(same) for same in repeats(runs)], (-1, len(Points._fields))).T)
 
 
-def obstacle(points: Points) -> str:
+def obstacle(params: Array, tokens: Array) -> str:
     """Why these points cannot determine the law, whatever their losses."""
-    if len(points.loss) < FEWEST:
-        return f"the law needs {FEWEST} distinct pairs of params and tokens, and the table has {len(points.loss)}"
-    logs = np.log([points.params, points.tokens])
+    if len(params) < FEWEST:
+        return f"the law needs {FEWEST} distinct pairs of params and tokens, not {len(params)}"
+    logs = np.log([params, tokens])
     for name, values in zip(("params", "tokens"), logs, strict=True):
         if np.ptp(values) < np.log(2) or not np.any((values > values.min() + 0.1) & (values < values.max() - 0.1)):
             return f"{name} must take at least three clearly different values, spanning a factor of 2"
@@ -125,7 +125,7 @@ def leave_out_outliers(runs: list[Run], keep: list[str]) -> None:
         worst = [found for found in outliers(runs) if found[2] and not any(run.among(keep) for run in found[0])]
         gone = [(run, ratio) for same, ratio, _ in worst[:at_once] for run in same]
         rest = points_of([run for run in runs if all(run is not other for other, _ in gone)])
-        if not gone or obstacle(rest):
+        if not gone or obstacle(rest.params, rest.tokens):
             return
         for run, ratio in gone:
             run.left_out = f"outlier: {off(ratio)} the law of the other runs"

@@ -134,7 +134,8 @@ def _variant(name: str, runs: list[Run], config: FitConfig) -> Variant:
     variant, seed = Variant(name, runs, searches(runs)), zlib.crc32(name.encode())
     leave_out_beaten(runs)
     leave_out_diverged(runs, config.keep)
-    variant.refusal = obstacle(every := points_of(runs))
+    every = points_of(runs)
+    variant.refusal = obstacle(every.params, every.tokens)
     if not variant.refusal and config.outliers == "drop":
         leave_out_outliers(runs, config.keep)
     points = points_of(runs)
@@ -163,8 +164,9 @@ def _flat(fit: Fitted) -> str:
 def _held_out(points: Points, draws: int, seed: int) -> list[HeldOut]:
     """The largest tenth of the runs, with the rest of their budget, as the others forecast them."""
     largest = points.flops * isoflop.SAME_BUDGET >= np.sort(points.flops)[-max(1, len(points.flops) // 10)]
-    if obstacle(points.where(~largest)):
+    rest, held = points.where(~largest), points.where(largest)
+    if obstacle(rest.params, rest.tokens):
         return []
-    fit, held = Fitted(points.where(~largest), draws, seed), points.where(largest)
+    fit = Fitted(rest, draws, seed)
     rows = sorted(np.transpose([held.flops, held.params, held.tokens, held.loss]).tolist())
     return [HeldOut(params, tokens, flops, loss, fit.forecast(params, tokens)) for flops, params, tokens, loss in rows]

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+import numpy as np
+
 from k3train.config.dial import WIDTHS
 from k3train.errors import require
 from k3train.fitting.config import FitConfig
+from k3train.fitting.points import obstacle
 from k3train.fitting.study import Variant, analyse
 from k3train.model.counts import count
 from k3train.report.cautions import cautions
@@ -18,10 +21,25 @@ from k3train.scaling.grid import Grid, Line, Point
 from k3train.scaling.records import Record
 
 
-def larger_point(grid: Grid, line: Line, flops: float) -> Point:
+def _larger_point(grid: Grid, line: Line, flops: float) -> Point:
     recipe = grid.recipe(line)
     steps = math.ceil(flops / grid.step_flops(recipe, recipe.curriculum.stages[0]))
     return grid.ladder(line, {steps: None}, "forecasts")[0]
+
+
+def planned(grid: Grid, points: Sequence[Point]) -> list[Point]:
+    """The larger runs, as far as they are known before the fit. Refuses a grid that could give no forecast."""
+    config = grid.config
+    if not config.forecast.times:
+        return []
+    for variant in config.forecast_variants:
+        pairs = {(count(point.recipe.model).active, point.tokens) for point in points if point.line.variant == variant}
+        why = obstacle(*np.reshape(list(pairs), (-1, 2)).T)
+        require(not why, f"No forecast could be made for {variant}: {why}. Add points, or set forecast.times=null.")
+    flops, width = config.forecast.times * max(p.flops for p in points), config.forecast.width or max(config.widths)
+    stored = [] if config.forecast.width else records.read(Path(config.output, FORECASTS)).get("forecasts", [])
+    made = {run["variant"] for run in stored if "status" in run and run["flops"] >= flops}  # at a width of the law's
+    return [_larger_point(grid, Line(name, width), flops) for name in config.forecast_variants if name not in made]
 
 
 def forecast(grid: Grid, points: Sequence[Point], fit: FitConfig) -> list[Point]:
@@ -37,7 +55,7 @@ def forecast(grid: Grid, points: Sequence[Point], fit: FitConfig) -> list[Point]
             (p for p in points if p.line.variant == variant), key=lambda p: records.result(p).get("loss", math.inf)
         )
         width = config.forecast.width or _nearest_width(grid, variant, law.best(flops).params.value)
-        runs.append(run := larger_point(grid, best.line._replace(width=width), flops))
+        runs.append(run := _larger_point(grid, best.line._replace(width=width), flops))
         if not any(entry["name"] == run.name for entry in stored):
             require(not run.folder.exists(), f"{run.folder} has no forecast from before it began: delete it.")
             params = count(run.recipe.model).active

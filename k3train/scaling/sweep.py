@@ -12,8 +12,8 @@ from k3train.report.sweep import publish
 from k3train.scaling import records
 from k3train.scaling.config import SweepConfig
 from k3train.scaling.cost import cost, still_to_do
-from k3train.scaling.forecast import forecast, larger_point, settle
-from k3train.scaling.grid import Grid, Ladder, Line, Point
+from k3train.scaling.forecast import forecast, planned, settle
+from k3train.scaling.grid import Grid, Ladder, Point
 from k3train.scaling.local import Local
 from k3train.scaling.slurm import Slurm
 
@@ -28,7 +28,7 @@ def sweep(config: SweepConfig) -> None:
     manifest = _choose_data(grid, stored)
     ladders = grid.ladders()
     points = [point for ladder in ladders for point in ladder]
-    larger = _larger_points(grid, points)
+    larger = planned(grid, points)
     for point in [*points, *larger]:
         records.require_unchanged(point)
     _require_data(grid, [ladder[-1] for ladder in ladders] + larger * bool(config.forecast.width))
@@ -48,7 +48,8 @@ def sweep(config: SweepConfig) -> None:
             if config.forecast.times and not failures:
                 runs = forecast(grid, points, fit)
                 _require_data(grid, runs)
-                print(*settle(folder, runs), sep="\n", flush=True)
+                if unfinished := [run for run in runs if not records.result(run)]:
+                    print(*settle(folder, unfinished), sep="\n", flush=True)
                 failures = _train(launcher, [[run] for run in runs], points)
                 print(*settle(folder, runs), sep="\n", flush=True)
         except UserError:  # the points have a report all the same
@@ -92,15 +93,6 @@ def _choose_data(grid: Grid, stored: records.Record) -> records.Record:
     )
     require(store.held_out_tokens, f"{store.folder} has no held-out text to score points on: prepare it with some.")
     return {"store": str(store.folder.absolute()), "fingerprint": store.fingerprint, "budget": budget}
-
-
-def _larger_points(grid: Grid, points: Sequence[Point]) -> list[Point]:
-    """The forecast's runs, as far as they are known before the fit."""
-    wanted = grid.config.forecast
-    if not wanted.times:
-        return []
-    flops, width = wanted.times * max(point.flops for point in points), wanted.width or max(grid.config.widths)
-    return [larger_point(grid, Line(name, width), flops) for name in grid.config.forecast_variants]
 
 
 def _require_data(grid: Grid, points: Sequence[Point]) -> None:

@@ -185,7 +185,7 @@ SIZES = np.geomspace(1e6, 1e8, 12)
 @pytest.mark.parametrize(
     ("law", "grid", "reason"),
     [
-        (LAW, isoflop_grid(3, 2), "the table has 6"),
+        (LAW, isoflop_grid(3, 2), "tokens, not 6"),
         (LAW, isoflop_grid(2, 6), "params must take at least three"),
         (LAW, (SIZES, np.full(12, 1e9)), "tokens must take at least three"),
         (LAW, (SIZES, 20 * SIZES), "tokens follow from params"),

@@ -81,6 +81,7 @@ def test_shipped_sweeps_have_points(file):
         ("tokens=[1e6]", "repeated text"),
         ("tokens=[640] token_range=[1e3,inf]", "No point lies within"),
         ("tokens=[640] warmup_steps=10", "outlasts"),
+        ("tokens=[640,1280,2560] forecast.times=2", "No forecast could be made"),
         ("branch=true optim.schedule=cosine", "cannot branch"),
         ("run.stop_step=3", "finish its schedule"),
         ("variants=[k3,'eval.tokens=9']", "could not be compared"),
@@ -149,3 +150,4 @@ def test_a_planted_law_is_recovered_and_its_forecast_precedes_the_run(corpus, tm
     assert lost in said and re.search("edge", said) and lost in (tmp_path / "report.html").read_text()
     driver.sweep(config)
     assert len(seen) == 21 and records.read(tmp_path / "forecast.json")["forecasts"] == [checked]
+    assert "To spend: 0.00e+00" in (again := capsys.readouterr().out) and again.count("Forecast for") == 1
