@@ -78,7 +78,8 @@ def locate(kind: str, name: str) -> tuple[str, Path]:
     if name in _shipped(kind):
         return f"{kind}/{name}", RECIPES
     path = Path(name).expanduser()
-    require(path.suffix == ".yaml" and path.is_file(), f"{kind}={name} is not known: {_choices(kind)}.")
+    require(path.is_file(), f"{kind}={name} is not known: {_choices(kind)}.")
+    require(path.suffix == ".yaml", f"{kind}={name} is not a .yaml file: if it is YAML, rename it to {path.stem}.yaml.")
     return path.name, path.parent
 
 
@@ -118,9 +119,12 @@ def _explain(error: BaseException, schema: type) -> str:
         return " ".join(str(error).split())
     key = str(error.full_key).replace("[", ".").replace("]", "")
     if isinstance(error, MissingMandatoryValue):
-        return f"{key} has no value: add {key}=..."
+        base = ", or begin your recipe with `defaults: [recipe/k3_small, _self_]`" * (schema is Recipe)
+        return f"{key} has no value: add {key}=...{base}"
     if isinstance(error, ConfigAttributeError | ConfigKeyError):
         leaf, siblings = str(error.key), [field.name for field in _fields(error.object_type)]
+        if "settings" in siblings and leaf in (field.name for field in fields(Recipe)):
+            return f"{key} belongs to a recipe: in a sweep's file, write it as in `settings: [data.path=books]`."
         near = [key.removesuffix(leaf) + name for name in get_close_matches(leaf, siblings, n=1)]
         near = [name for name in _names(schema) if name.endswith(f".{leaf}")] or near
         return f"{key} is not a setting. " + (

@@ -25,6 +25,8 @@ def sweep(config: SweepConfig) -> None:
         folder.is_dir() and {f.name for f in folder.iterdir()} <= {".lock", "sweep.partial"}
     )
     require(stored or is_free, f"{folder} holds something other than a sweep: set another output.")
+    kind = Local if config.launcher == "local" else Slurm  # it may refuse, so it comes before the data
+    launcher = None if config.dry_run else kind(config, grid.recipe(grid.lines[0]).run.device)
     manifest = _choose_data(grid, stored)
     ladders = grid.ladders()
     points = [point for ladder in ladders for point in ladder]
@@ -33,9 +35,8 @@ def sweep(config: SweepConfig) -> None:
         records.require_unchanged(point)
     _require_data(grid, [ladder[-1] for ladder in ladders] + larger * bool(config.forecast.width))
     print(cost(ladders, sum(point.flops for point in larger if not records.result(point))), flush=True)
-    if config.dry_run:
+    if not launcher:
         return
-    launcher = (Local if config.launcher == "local" else Slurm)(config, points[0].recipe.run.device)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

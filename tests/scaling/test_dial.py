@@ -12,6 +12,7 @@ from k3train.config.multirun import load_multirun
 from k3train.data import TokenStore
 from k3train.errors import UserError
 from k3train.model.counts import count
+from k3train.scaling.config import load_sweep
 from k3train.train.checkpoint import open_checkpoint
 from k3train.train.folder import require_same_run
 from k3train.train.loop import pretrain
@@ -70,6 +71,16 @@ def test_a_variant_is_not_taken_for_a_file_of_its_name_beside_the_recipe(tmp_pat
 def test_a_wrong_width_or_variant_is_explained(setting, message):
     with pytest.raises(UserError, match=message):
         load_recipe(["width=64", setting])
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "message"),
+    [("recipe", "a.yaml", "defaults: "), ("recipe", "a.yml", "rename it to a.yaml"), ("sweep", "a.yaml", "settings: ")],
+)
+def test_a_file_in_the_wrong_form_is_explained(tmp_path, kind, name, message):
+    (tmp_path / name).write_text("optim: {lr: 0.003}\n")
+    with pytest.raises(UserError, match=message):
+        (load_recipe if kind == "recipe" else load_sweep)([f"{kind}={tmp_path / name}"])
 
 
 def test_multirun_takes_every_combination_in_hydras_grammar():
