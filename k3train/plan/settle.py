@@ -10,7 +10,7 @@ from k3train.plan.choose import ROOM, Plan, Planner
 from k3train.plan.machines import GIB, Machine
 from k3train.plan.memory import resident
 
-ADVICE = "launch/plan.py lists the layouts that fit, and run.check_memory=false tries this one anyway."
+ADVICE = "`k3train plan` lists the layouts that fit, and run.check_memory=false tries this one anyway."
 
 
 def settled(recipe: Recipe, ranks: int, machine: Machine, done: int = 0) -> RunConfig:

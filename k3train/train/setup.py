@@ -45,7 +45,7 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
     recipe.parallel.check(world_size(), recipe.model.layers, recipe.model.experts)
     require(
         recipe.parallel.engine == "native" or find_spec("deepspeed"),
-        "parallel.engine=deepspeed needs DeepSpeed: install k3train with its [deepspeed] extra.",
+        "parallel.engine=deepspeed needs DeepSpeed, k3train's deepspeed extra: pip install 'deepspeed>=0.19.9,<0.20'.",
     )
     device = pick_device(recipe.run.device)
     in_one_node = int(os.environ.get("LOCAL_WORLD_SIZE", world_size())) % recipe.parallel.ep == 0
@@ -67,7 +67,8 @@ def prepared(recipe: Recipe) -> Iterator[tuple[TokenStore, Loader, Mesh, torch.d
         store = TokenStore(prepare_store(recipe.data, first_budget(recipe), recorded_store(recipe), text_only))
         require(
             store.vocab_size <= recipe.model.vocab,
-            f"The data has {store.vocab_size} kinds of token, more than model.vocab={recipe.model.vocab}: raise it.",
+            f"The data has {store.vocab_size} kinds of token, more than model.vocab={recipe.model.vocab}: "
+            f"add model.vocab={store.vocab_size + -store.vocab_size % 128}.",
         )
         require(
             not store.media or recipe.model.vision.layers,

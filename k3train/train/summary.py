@@ -18,6 +18,7 @@ from k3train.train.display import short
 from k3train.train.folder import changes
 from k3train.train.run import Run
 
+MOST_SOURCES = 12  # listed for a stage; the notes name any source that runs short
 PATHS = {"reference": "torch references", "kernel": "GPU kernels", "fp8": "GPU kernels with fp8 products"}
 
 
@@ -49,17 +50,19 @@ def summary(run: Run) -> dict[str, str]:
         facts["layout"] = f"DeepSpeed ZeRO-{parallel.zero}{', with the optimiser on the host' * parallel.offload}"
     elif mesh.world.size > 1:
         layers = " ".join(str(len(span)) for span in stage_spans(run.recipe))
-        facts["layout"] = f"pp {parallel.pp} (layers {layers}), ep {parallel.ep}, {mesh.matrices.shards.size} shards"
+        facts["layout"] = f"pp {parallel.pp} (layers {layers}), ep {parallel.ep}, shard {mesh.matrices.shards.size}"
     for index, (stage, plan) in enumerate(zip(curriculum.stages, planner.plans(), strict=True)):
         cp = run.recipe.cp(index)
         split = f" on dp {mesh.stage.size // cp} x cp {cp}" * (mesh.stage.size > 1)
         lines = [f"{stage.steps:,} steps of {stage.rows:,} x {stage.length:,} tokens{split}", _passes(plan, machine)]
+        sources = sorted((row for row in supplies if row.stage == index + 1), key=lambda row: -row.needed)
         lines += [
             f"  {row.source}: {short(row.needed)} of {short(row.available)}, read {row.passes:,.2f} times so far, "
             f"{row.long_share:.0%} in long documents"
-            for row in supplies
-            if row.stage == index + 1
+            for row in sources[:MOST_SOURCES]
         ]
+        if rest := sources[MOST_SOURCES:]:
+            lines.append(f"  {len(rest)} more: {short(sum(row.needed for row in rest))}")
         facts[f"stage {index + 1}"] = "\n".join(lines)
         if stage.rows < mesh.stage.size // cp:
             notes.append(f"Stage {index + 1} has fewer rows than data ranks, so some idle: raise its parallel.cp.")
