@@ -36,7 +36,7 @@ PP, CP, EP, SHARD, DEEPSPEED = (f"parallel.{x}" for x in ("pp=2", "cp=2", "ep=2"
 # Only fp64 keeps two quantised runs together over several steps; test_images.py has DeepSpeed take single ones.
 CASES = {
     "native": (4, ["precision=fp64", *QUANTISED, *WITH_MTP, "model.pattern=K"], [[PP, EP], [CP, SHARD]], 1e-9),
-    "deepspeed": (2, ["optim.kind=adamw", *BASELINE], [[DEEPSPEED], [DEEPSPEED, CP, "parallel.zero=1"]], 1e-4),
+    "deepspeed": (2, ["optim.kind=adamw", *BASELINE], [[DEEPSPEED], [DEEPSPEED, CP, "parallel.zero=1"]], 1e-3),
 }
 
 

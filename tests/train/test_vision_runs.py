@@ -123,6 +123,6 @@ def test_a_run_starts_from_the_parts_that_a_folder_has(run, tmp_path):
             check_initial(folder, tiny(*MODEL, TOWER, "model.vision.heads=3").model)
 
 
-def test_images_need_a_tower(captions, tmp_path):
+def test_a_store_with_images_needs_a_tower(run, tmp_path):
     with pytest.raises(UserError, match="no vision tower"):
-        pretrain(recipe_for(captions, tmp_path, "model.vision.layers=0"))
+        pretrain(recipe_for(open_checkpoint(run).manifest["store"], tmp_path, "model.vision.layers=0"))
