@@ -157,7 +157,7 @@ def test_every_mode_passes_verify_after_a_non_finite_step(recipe):
         ((DEEPSPEED, "parallel.shard=0"), "set parallel.shard=1"),
         ((DEEPSPEED, "precision=fp64"), "set precision=fp32"),
         ((DEEPSPEED, "parallel.zero=3"), "use 1 or 2"),
-        ((DEEPSPEED,), r"pip install '.\[deepspeed\]'"),
+        ((DEEPSPEED,), "pip install 'deepspeed"),
         ((OFFLOAD,), "add parallel.engine=deepspeed"),
         (("parallel.zero=2",), "add parallel.engine=deepspeed"),
         (("optim.kind=adam",), "use one of muon, adamw"),

@@ -84,7 +84,8 @@ def test_steps_take_the_scheduled_rate(recipe, tmp_path, monkeypatch):
 
 def test_throughput_and_mfu_count_useful_work_alone(recipe):
     with started(recipe()) as run:
-        row = run.row(1, Outcome(0, 0, 0, 0, Work(tokens=100, labels=90, pairs=700, text_bytes=90)), seconds=2)
+        work = Work(*[0] * len(Work._fields))._replace(tokens=100, labels=90, pairs=700, text_bytes=90)
+        row = run.row(1, Outcome(0, 0, 0, 0, work, apart={}), seconds=2)
     assert row["tokens_per_s"] == 50
     assert row["mfu"] == (100 * run.counts.token_flops + 700 * run.counts.pair_flops) / 2 / run.peak_flops
 
