@@ -42,6 +42,7 @@ class LanguageModel(nn.Module):
         Items, given as pixels [patches, 3, 14, 14] and grids [items, 3], fill the placeholders in reading order.
         """
         require(input_ids.ndim == 2, f"input_ids has shape {list(input_ids.shape)}: pass [batch, tokens].")
+        require(input_ids.is_meta or (input_ids >= 0).all(), "input_ids has a negative id: pass tokens, not labels.")
         require((pixel_values is None) == (grid_thws is None), "Pass pixel_values and grid_thws together, or neither.")
         (rows, length), tokens, visual = input_ids.shape, input_ids.flatten(), None
         if pixel_values is not None and grid_thws is not None:

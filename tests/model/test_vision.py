@@ -138,6 +138,11 @@ def test_inputs_that_do_not_fit_are_refused(change, message):
         k3train.from_pretrained(GOLDEN)(**{"input_ids": IDS, "pixel_values": PIXELS, "grid_thws": GRIDS} | change)
 
 
+def test_labels_are_not_taken_for_tokens():
+    with pytest.raises(UserError, match="negative id"):
+        k3train.from_pretrained(GOLDEN)(IDS.masked_fill(IDS[0, 0] == IDS, -100), PIXELS, GRIDS)
+
+
 def test_images_need_a_tower():
     with pytest.raises(UserError, match="no vision tower"):
         k3train.from_pretrained(GOLDEN.parent)(IDS, PIXELS, GRIDS)
