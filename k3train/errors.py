@@ -16,5 +16,10 @@ def require_at_least(least: float, section: str, config: object, *names: str) ->
         require(value >= least, f"{section}.{name}={value} is too small: use {least} or more.")
 
 
+def require_within(setting: str, value: float | None, least: float, most: float) -> None:
+    """None is a setting that is left unset."""
+    require(value is None or least <= value <= most, f"{setting}={value} is out of range: use {least:,} to {most:,}.")
+
+
 def require_choice(setting: str, value: object, *choices: str) -> None:
     require(value in choices, f"{setting}={value} is not known: use one of {', '.join(choices)}.")

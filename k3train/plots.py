@@ -18,7 +18,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 
-from k3train.train import display
+from k3train import units
 
 COLOURS = ["#2f6db0", "#e0782b", "#2e9470", "#c2455d", "#8062b5", "#8a6d3b", "#3aa6c4", "#666666"]
 GREY = "#8c8c8c"
@@ -83,7 +83,7 @@ def legend(axes: Axes, **options: Any) -> None:
 
 def short(value: float) -> str:
     """0.0123, 4.56, 78.9K, 1.2M, 3B, 4T or 5e15."""
-    return display.short(value) if 1e3 <= value < 0.9995e15 else scientific(value)
+    return units.short(value) if 1e3 <= value < 0.9995e15 else scientific(value)
 
 
 def scientific(value: float) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from k3train.config.trained import TrainedConfig
-from k3train.errors import require
+from k3train.errors import require, require_within
 
 CHUNK = 8192  # tokens of a prompt that are read in one pass
 MOST_TOKENS = 1 << 24
@@ -33,9 +33,9 @@ class GenerateConfig(TrainedConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(not (self.prompt and self.prompt_file), "Both prompt= and prompt_file= are given: leave one out.")
-        for name, least, most in [("tokens", 1, MOST_TOKENS), ("chunk", 1, MOST_TOKENS), ("top_k", 0, MOST_TOKENS)]:
-            value = getattr(self, name)
-            require(least <= value <= most, f"{name}={value} is out of range: use {least} to {most}.")
-        require(0 <= self.seed < 2**63, f"seed={self.seed} is out of range: use 0 to 2^63 - 1.")
+        require_within("tokens", self.tokens, 1, MOST_TOKENS)
+        require_within("chunk", self.chunk, 1, MOST_TOKENS)
+        require_within("top_k", self.top_k, 0, MOST_TOKENS)
+        require_within("seed", self.seed, 0, 2**63 - 1)
         require(0 <= self.temperature < math.inf, f"temperature={self.temperature} is out of range: use 0 or more.")
         require(0 < self.top_p <= 1, f"top_p={self.top_p} is out of range: use more than 0, and at most 1.")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from k3train.errors import require
+from k3train.errors import require, require_within
 
 MOST_GPUS = 1 << 20
 
@@ -21,8 +21,8 @@ class PlanConfig:
     """How many of the best layouts to list."""
 
     def __post_init__(self) -> None:
-        require(1 <= self.gpus <= MOST_GPUS, f"gpus={self.gpus} is out of range: use 1 to {MOST_GPUS}.")
-        require(0 <= self.layouts <= 20, f"layouts={self.layouts} is out of range: use 0 to 20.")
+        require_within("gpus", self.gpus, 1, MOST_GPUS)
+        require_within("layouts", self.layouts, 0, 20)
         for name in ("gpu_gib", "host_gib"):
             size = getattr(self, name)
             require(size is None or 0 < size < float("inf"), f"{name}={size} is not a size: use a number above 0.")

@@ -158,6 +158,12 @@ class Recipe:
         needed = " ".join(f"{name}={allowed}" for name, value, allowed in limits if value != allowed)
         require(not given, f"parallel.engine=deepspeed cannot do {given}: set {needed}, or parallel.engine=native.")
 
+    @property
+    def last_step(self) -> int:
+        """Of this launch: the curriculum's, unless `run.stop_step` comes first."""
+        steps = sum(stage.steps for stage in self.curriculum.stages)
+        return min(self.run.stop_step or steps, steps)
+
     def cp(self, stage: int) -> int:
         return of_stage(self.parallel.cp, stage)
 

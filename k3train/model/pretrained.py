@@ -81,8 +81,7 @@ def from_pretrained(
     folder, device = Path(folder).expanduser(), torch.device(device)
     config, read = released_config(folder), cache(partial(released_weights, folder))
     vision = filled(Vision(config.vision, config.hidden), read, dtype, device) if config.vision.layers else None
-    placeholder = _read_json(folder / CONFIG).get(PLACEHOLDER)
-    return LanguageModel(filled(K3(config), read, dtype, device), vision, placeholder).eval()
+    return LanguageModel(filled(K3(config), read, dtype, device), vision, released_setting(folder, PLACEHOLDER)).eval()
 
 
 def filled(part: Part, read: Callable[[], Stored], dtype: torch.dtype, device: torch.device) -> Part:
@@ -102,6 +101,12 @@ def filled(part: Part, read: Callable[[], Stored], dtype: torch.dtype, device: t
 def released_config(folder: Path) -> ModelConfig:
     require((folder / CONFIG).is_file(), f"{folder} has no {CONFIG}: name a folder in the released format.")
     return read_config(_read_json(folder / CONFIG))
+
+
+def released_setting(folder: Path, key: str) -> Any:
+    """From the folder's config.json, where the language model's settings may have a section of their own."""
+    settings = _read_json(folder / CONFIG)
+    return (settings | settings.get("text_config", {})).get(key)
 
 
 def released_weights(folder: Path) -> Stored:

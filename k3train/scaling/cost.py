@@ -7,8 +7,8 @@ from itertools import groupby
 from k3train.model.counts import count
 from k3train.scaling.grid import Ladder
 from k3train.scaling.records import result
-from k3train.train.display import short
 from k3train.train.peak import DENSE_BF16_TFLOPS
+from k3train.units import short
 
 MFU = 0.15
 

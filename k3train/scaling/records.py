@@ -13,11 +13,12 @@ from typing import Any
 import yaml
 
 from k3train.errors import UserError, require
+from k3train.files import replace_file
 from k3train.fitting.table import RUNS
 from k3train.model.counts import count
 from k3train.scaling.grid import Point
 from k3train.train.checkpoint import saved_steps
-from k3train.train.folder import changes, replace_file
+from k3train.train.folder import changes
 
 VERSION = 1
 MANIFEST, RESULT = "sweep.json", "result.json"

@@ -42,6 +42,11 @@ def saved_steps(run_folder: Path) -> list[int]:
     return sorted(int(name) for name in names if name.isdecimal())
 
 
+def newest_step(run_folder: Path) -> int:
+    """0 if nothing is saved."""
+    return max(saved_steps(run_folder), default=0)
+
+
 def checksum(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_64).hexdigest()

@@ -12,16 +12,9 @@ from rich.table import Column, Table
 
 from k3train.data import Curriculum
 from k3train.train.metrics import Row
+from k3train.units import short
 
 SECONDS_BETWEEN_LINES = 10
-
-
-def short(number: float) -> str:
-    """1_470_000_000 -> 1.47B"""
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if number >= 0.9995 * size:
-            return f"{number / size:.3g}{suffix}"
-    return f"{number:.0f}"
 
 
 class Screen:

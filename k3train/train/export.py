@@ -14,18 +14,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
 from k3train.config.export import ExportConfig
-from k3train.data.curriculum import Curriculum
 from k3train.data.prepare.tokenizer import MEDIA_NAMES
 from k3train.data.prepare.tokenizer_files import ALPHABET, CONFIG_FILE, JSON_FILE
 from k3train.data.store import TokenStore
 from k3train.errors import UserError, require
+from k3train.files import flush_to_disk
 from k3train.model import mxfp4
 from k3train.model.released import CONFIG, INDEX, Released, layout, write_config
 from k3train.model.released_vision import PREPROCESSOR, PREPROCESSOR_CONFIG
 from k3train.model.stored import Stored
 from k3train.train.checkpoint import Checkpoint, open_checkpoint
-from k3train.train.saved_weights import longest_row, saved_recipe, saved_store, saved_weights
-from k3train.train.saving import flush_to_disk
+from k3train.train.saved_weights import longest_row, saved_stage, saved_store, saved_weights
 
 DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
 
@@ -56,8 +55,7 @@ def export(config: ExportConfig) -> None:
 
 def _trained_as(checkpoint: Checkpoint) -> str:
     """A quantisation-aware stage trains the rounded experts, and its masters are another model."""
-    curriculum = Curriculum(saved_recipe(checkpoint).curriculum.stages)
-    return "mxfp4" if curriculum.stages[curriculum.stage_index(checkpoint.step)].quantised else "bf16"
+    return "mxfp4" if saved_stage(checkpoint).quantised else "bf16"
 
 
 def write_weights(stored: Stored, folder: Path, packed: bool, shard_bytes: float) -> int:

@@ -14,11 +14,11 @@ from uuid import uuid4
 from k3train.config.recipe import Recipe
 from k3train.data import Curriculum, Loader, Origin, TokenStore
 from k3train.errors import UserError, require
+from k3train.files import replace_file
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh
 from k3train.train.checkpoint import Checkpoint, open_checkpoint, saved_steps
 from k3train.train.saved_weights import saved_recipe
-from k3train.train.saving import flush_to_disk
 
 LAUNCHES = "launches.json"
 
@@ -130,11 +130,3 @@ def _launches(folder: Path) -> list[dict[str, Any]]:
         return json.loads((folder / LAUNCHES).read_bytes()) if (folder / LAUNCHES).exists() else []
     except ValueError:
         raise UserError(f"{folder / LAUNCHES} is damaged: delete it. The checkpoints do not need it.") from None
-
-
-def replace_file(file: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file."""
-    draft = file.with_suffix(".partial")
-    draft.write_text(text, encoding="utf-8")
-    flush_to_disk(draft)
-    draft.replace(file)

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from k3train.config.model import ModelConfig
 from k3train.config.recipe import Recipe
+from k3train.data.config import Stage
+from k3train.data.curriculum import Curriculum
 from k3train.data.store import TokenStore, is_store
 from k3train.errors import require
 from k3train.model.stored import Piece, Stored, mapped
@@ -24,6 +26,12 @@ def saved_recipe(checkpoint: Checkpoint) -> Recipe:
 
 def saved_config(checkpoint: Checkpoint) -> ModelConfig:
     return saved_recipe(checkpoint).model
+
+
+def saved_stage(checkpoint: Checkpoint) -> Stage:
+    """The one in which it was saved."""
+    curriculum = Curriculum(saved_recipe(checkpoint).curriculum.stages)
+    return curriculum.stages[curriculum.stage_index(checkpoint.step)]
 
 
 def longest_row(checkpoint: Checkpoint) -> int:

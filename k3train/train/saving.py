@@ -1,7 +1,6 @@
 """Saves checkpoints while training goes on: the state is copied to the host, and a thread writes it."""
 
 import json
-import os
 import shutil
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +16,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
 from k3train.errors import UserError
+from k3train.files import flush_to_disk
 from k3train.parallel.group import Group
 from k3train.train.checkpoint import (
     MANIFEST,
@@ -115,10 +115,3 @@ class ShardWriter(dcp.FileSystemWriter):
         (self.partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}, indent=1))
         flush_to_disk(self.partial / MANIFEST, self.partial, *self.folder.parents[1].glob("metrics.jsonl"))
         flush_to_disk(self.partial.rename(self.folder).parent)
-
-
-def flush_to_disk(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        os.fsync(descriptor)
-        os.close(descriptor)

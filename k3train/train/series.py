@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 
 from k3train.config.recipe import Recipe
-from k3train.data import Curriculum
 from k3train.errors import UserError, require
 from k3train.parallel.mesh import world_size
-from k3train.train.checkpoint import saved_steps
+from k3train.train.checkpoint import newest_step
 from k3train.train.loop import pretrain
 
 
@@ -32,13 +31,8 @@ def in_turn(recipes: Sequence[Recipe]) -> None:
     require(not failed, f"These runs failed, as said above: {', '.join(failed)}.")
 
 
-def last_step(recipe: Recipe) -> int:
-    steps = Curriculum(recipe.curriculum.stages).steps
-    return min(recipe.run.stop_step or steps, steps)
-
-
 def reached_end(recipe: Recipe) -> bool:
-    return max(saved_steps(Path(recipe.run.dir)), default=0) >= last_step(recipe)
+    return newest_step(Path(recipe.run.dir)) >= recipe.last_step
 
 
 def free_memory() -> None:

@@ -15,13 +15,14 @@ from omegaconf import OmegaConf
 from k3train.config.recipe import Recipe
 from k3train.data import Curriculum, Loader, TokenStore, prepare_store
 from k3train.errors import require
+from k3train.files import replace_file
 from k3train.ops.dispatch import forced
 from k3train.parallel.group import Group
 from k3train.parallel.mesh import Mesh, arrange, pick_device, world_group, world_size
 from k3train.plan.machines import Machine, this_machine
 from k3train.plan.settle import settled
 from k3train.train.checkpoint import saved_steps
-from k3train.train.folder import claimed, first_budget, recorded_store, replace_file, require_agreement
+from k3train.train.folder import claimed, first_budget, recorded_store, require_agreement
 from k3train.train.init_from import check_initial
 from k3train.train.run import Run
 

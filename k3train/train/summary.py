@@ -14,9 +14,9 @@ from k3train.plan.choose import Plan, Planner
 from k3train.plan.machines import GIB, Machine, this_machine
 from k3train.plan.settle import shortage
 from k3train.plan.stages import stage_spans
-from k3train.train.display import short
 from k3train.train.folder import changes
 from k3train.train.run import Run
+from k3train.units import short
 
 MOST_SOURCES = 12  # listed for a stage; the notes name any source that runs short
 PATHS = {"reference": "torch references", "kernel": "GPU kernels", "fp8": "GPU kernels with fp8 products"}
