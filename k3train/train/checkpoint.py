@@ -15,7 +15,7 @@ from k3train.errors import require
 from k3train.parallel.group import Group
 
 VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, TOKENIZER = "manifest.json", "tokenizer"
 ALONE = Group()
 
 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # one process is not worth a warning
@@ -111,6 +111,7 @@ def _first_fault(path: Path, share: slice) -> str | None:
     require(version <= VERSION, f"{path} is in format {version}, from a newer k3train: upgrade to use it.")
     if odd := files.keys() ^ {file.name for file in path.glob("*.safetensors")}:
         return f"{path / min(odd)} {'is missing' if min(odd) in files else 'does not belong there'}"
+    files |= manifest.get(TOKENIZER, {}).get("files", {})
     altered = (name for name in sorted(files)[share] if checksum(path / name) != files[name])
     return next((f"{path / name} is truncated or altered" for name in altered), None)
 

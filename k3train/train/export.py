@@ -16,15 +16,15 @@ from torch import Tensor
 from k3train.config.export import ExportConfig
 from k3train.data.prepare.tokenizer import MEDIA_NAMES
 from k3train.data.prepare.tokenizer_files import ALPHABET, CONFIG_FILE, JSON_FILE
-from k3train.data.store import TokenStore
-from k3train.errors import UserError, require
-from k3train.files import flush_to_disk
+from k3train.errors import require
+from k3train.files import flush_to_disk, writing
 from k3train.model import mxfp4
 from k3train.model.released import CONFIG, INDEX, Released, layout, write_config
 from k3train.model.released_vision import PREPROCESSOR, PREPROCESSOR_CONFIG
 from k3train.model.stored import Stored
 from k3train.train.checkpoint import Checkpoint, open_checkpoint
-from k3train.train.saved_weights import longest_row, saved_stage, saved_store, saved_weights
+from k3train.train.saved_tokenizer import SavedTokenizer, saved_tokenizer
+from k3train.train.saved_weights import longest_row, saved_stage, saved_weights
 
 DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
 
@@ -36,19 +36,19 @@ def export(config: ExportConfig) -> None:
     checkpoint = open_checkpoint(Path(config.run.dir).expanduser(), config.step)
     stored, experts = saved_weights(checkpoint), _trained_as(checkpoint) if config.experts == "auto" else config.experts
     packed, otherwise = experts == "mxfp4", ", or to none to leave the tokeniser out"
-    store = None if config.store == "none" else saved_store(checkpoint, config.store, otherwise)
-    tokens = store.end_of_text if store else None, checkpoint.manifest.get("placeholder")
+    tokenizer = None if config.store == "none" else saved_tokenizer(checkpoint, config.store, otherwise)
+    tokens = tokenizer.end_of_text if tokenizer else None, checkpoint.manifest.get("placeholder")
     settings = write_config(stored.config, longest_row(checkpoint), *tokens, packed)
     for name in ("latent", "expert_width") if packed else ():
         width = getattr(stored.config, name)
         fault = f"MXFP4 needs model.{name} to be a multiple of {mxfp4.GROUP}, and it is {width}"
         require(width % mxfp4.GROUP == 0, f"{fault}: use experts=bf16.")
-    with _drafted(output) as folder:
+    with writing(output), _drafted(output) as folder:
         _write_json(folder / CONFIG, settings)
         if stored.config.vision.layers:
             _write_json(folder / PREPROCESSOR, PREPROCESSOR_CONFIG)
-        if store:
-            _write_tokenizer(store, folder, longest_row(checkpoint))
+        if tokenizer:
+            _write_tokenizer(tokenizer, folder, longest_row(checkpoint))
         size = write_weights(stored, folder, packed, config.shard_gb * 1e9)
     print(f"Exported step {checkpoint.step} to {output}: {size / 1e6:,.1f} MB of weights, {experts} experts.")
 
@@ -121,19 +121,19 @@ def _write_shard(path: Path, entries: list[Entry], stored: Stored) -> None:
             file.writelines(tensor.view(torch.uint8).numpy().data for tensor in entry.read(stored))
 
 
-def _write_tokenizer(store: TokenStore, folder: Path, longest: int) -> None:
-    if store.manifest["tokenizer"] == "bytes":
+def _write_tokenizer(saved: SavedTokenizer, folder: Path, longest: int) -> None:
+    if not saved.folder.exists():
         tokenizer = Tokenizer(models.BPE({chr(byte).translate(ALPHABET): byte for byte in range(256)}, merges=[]))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.decoder = decoders.ByteLevel()
         (folder / JSON_FILE).write_text(tokenizer.to_str(), encoding="utf-8")
     else:
-        for file in (store.folder / "tokenizer").iterdir():
+        for file in saved.folder.iterdir():
             shutil.copyfile(file, folder / file.name)
     if not (folder / JSON_FILE).exists():
         return
-    tokenizer, names = Tokenizer.from_file(str(folder / JSON_FILE)), {store.end_of_text: "<|endoftext|>"}
-    names |= {token: MEDIA_NAMES[kind] for kind, token in store.media.markers._asdict().items()} if store.media else {}
+    tokenizer, names = Tokenizer.from_file(str(folder / JSON_FILE)), {saved.end_of_text: "<|endoftext|>"}
+    names |= {token: MEDIA_NAMES[kind] for kind, token in saved.markers.items()}
     # The store gave those that the tokeniser lacked the ids after its last.
     lacking = [name for token, name in sorted(names.items()) if not tokenizer.id_to_token(token)]
     if tokenizer.add_special_tokens(lacking):
@@ -141,7 +141,7 @@ def _write_tokenizer(store: TokenStore, folder: Path, longest: int) -> None:
     # The tokeniser's own settings speak of the model that it came from, and leave the rest to that model's type.
     own = json.loads((folder / CONFIG_FILE).read_bytes()) if (folder / CONFIG_FILE).exists() else {}
     usual = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
-    end = tokenizer.id_to_token(store.end_of_text)
+    end = tokenizer.id_to_token(saved.end_of_text)
     _write_json(folder / CONFIG_FILE, usual | own | {"bos_token": end, "eos_token": end, "model_max_length": longest})
 
 
@@ -152,12 +152,9 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
 @contextmanager
 def _drafted(output: Path) -> Iterator[Path]:
     """A folder that becomes `output` by one rename, once all of it is on disk. The rename replaces no files."""
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=f"{output.name}.partial-", dir=output.parent) as private:
-            (draft := Path(private, output.name)).mkdir()  # with the usual permissions, unlike its parent
-            yield draft
-            flush_to_disk(*draft.iterdir(), draft)
-            flush_to_disk(draft.rename(output).parent)
-    except OSError as error:
-        raise UserError(f"{output} could not be written ({error}): make room, or set another output=.") from None
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f"{output.name}.partial-", dir=output.parent) as private:
+        (draft := Path(private, output.name)).mkdir()  # with the usual permissions, unlike its parent
+        yield draft
+        flush_to_disk(*draft.iterdir(), draft)
+        flush_to_disk(draft.rename(output).parent)

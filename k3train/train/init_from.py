@@ -4,10 +4,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from k3train.config.model import ModelConfig
-from k3train.errors import require
+from k3train.data import TokenStore
+from k3train.errors import UserError, require
 from k3train.model.pretrained import released_config, released_weights
 from k3train.model.released import CONFIG
 from k3train.train.checkpoint import open_checkpoint
+from k3train.train.saved_tokenizer import released_tokenizer, same_tokens, saved_tokenizer
 from k3train.train.saved_weights import saved_config, saved_weights
 from k3train.train.trainer import Trainer
 
@@ -26,6 +28,23 @@ def check_initial(folder: Path, config: ModelConfig) -> None:
         settings.pop("pattern", None)
     needed = " ".join(f"model.{name}={value}" for name, value in settings.items())
     require(not needed, f"run.init_from={folder} holds another model than the recipe's. To train it, add: {needed}")
+
+
+def check_tokens(folder: Path, store: TokenStore) -> None:
+    """Refuse data whose ids mean other text than they did to this model. A model with no tokeniser takes any."""
+    try:
+        saved = (
+            released_tokenizer(folder)
+            if _is_released(folder)
+            else saved_tokenizer(open_checkpoint(folder, readers=None))
+        )
+    except UserError:  # a checkpoint with no copy of its tokeniser, whose store is gone
+        return
+    if saved and not same_tokens(saved.load().vocabulary, store.vocabulary):
+        raise UserError(
+            f"The data's tokeniser, {store.manifest['tokenizer']}, is not that of run.init_from={folder}: "
+            f"give raw documents, and data.tokenizer={saved.folder if saved.folder.exists() else 'bytes'}."
+        )
 
 
 def load_initial(folder: Path, trainer: Trainer) -> None:

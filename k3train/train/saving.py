@@ -10,16 +10,19 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+import xxhash
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
+from k3train.data.store import TokenStore
 from k3train.errors import UserError
 from k3train.files import flush_to_disk
 from k3train.parallel.group import Group
 from k3train.train.checkpoint import (
     MANIFEST,
+    TOKENIZER,
     VERSION,
     checksum,
     manifest_checksum,
@@ -28,14 +31,20 @@ from k3train.train.checkpoint import (
     step_folder,
 )
 from k3train.train.rows import Rows
+from k3train.train.saved_tokenizer import SavedTokenizer
 
 
 class Saver:
-    def __init__(self, run_folder: Path, state: dict[str, Tensor], group: Group, keep: int) -> None:
+    def __init__(
+        self, run_folder: Path, state: dict[str, Tensor], group: Group, keep: int, store: TokenStore | None = None
+    ) -> None:
         """`group` must serve nothing else. The newest `keep` checkpoints stay, and those saved `for_good`."""
         self.run_folder, self.state, self.group, self.keep = run_folder, state, group, keep
         self.parts = {name: x.to_local() if isinstance(x, DTensor | Rows) else x for name, x in state.items()}
         self.copies: dict[str, Tensor] = {}
+        self.files, self.facts = (
+            _tokenizer_of(store) if store else ({}, {})
+        )  # now, as the store may be gone by the first save
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] = self.thread.submit(self._reserve)
 
@@ -59,7 +68,7 @@ class Saver:
 
     def _write(self, step: int, facts: dict[str, Any]) -> None:
         folder = step_folder(self.run_folder, step)
-        writer = ShardWriter(folder, self.copies, {"version": VERSION, "step": step, **facts})
+        writer = ShardWriter(folder, self.copies, self.files, {"version": VERSION, "step": step} | facts | self.facts)
         try:
             dcp.save(self.state, storage_writer=writer, process_group=self.group.handle, no_dist=self.group.size == 1)
         except dcp.CheckpointException as error:  # it is not an Exception, and all ranks get it
@@ -68,6 +77,14 @@ class Saver:
             raise UserError(f"{folder} could not be saved: {cause}. Earlier checkpoints are whole.") from None
         for old in saved_steps(self.run_folder)[: -self.keep] if self.group.rank == 0 else ():
             _prune(step_folder(self.run_folder, old))
+
+
+def _tokenizer_of(store: TokenStore) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """Its files, and its entry in the manifest."""
+    folder, end_of_text, markers = SavedTokenizer.of(store)
+    files = {f"{TOKENIZER}/{file.name}": file.read_bytes() for file in sorted(folder.glob("*"))}
+    checksums = {name: xxhash.xxh3_64_hexdigest(content) for name, content in files.items()}
+    return files, {TOKENIZER: {"end_of_text": end_of_text, "markers": markers, "files": checksums}}
 
 
 def _prune(folder: Path) -> None:
@@ -86,8 +103,11 @@ class ShardWriter(dcp.FileSystemWriter):
     interpreter's lock meanwhile, which stalls training. The folder gets its name by one rename, once it is all on disk.
     """
 
-    def __init__(self, folder: Path, copies: dict[str, Tensor], manifest: dict[str, Any]) -> None:
-        self.folder, self.partial, self.copies, self.manifest = folder, folder.with_name("partial"), copies, manifest
+    def __init__(
+        self, folder: Path, copies: dict[str, Tensor], files: dict[str, bytes], manifest: dict[str, Any]
+    ) -> None:
+        self.folder, self.partial = folder, folder.with_name("partial")
+        self.copies, self.files, self.manifest = copies, files, manifest
         super().__init__(self.partial)
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
@@ -111,6 +131,10 @@ class ShardWriter(dcp.FileSystemWriter):
         return done
 
     def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        for name, content in self.files.items():
+            (file := self.partial / name).parent.mkdir(exist_ok=True)
+            file.write_bytes(content)
+            flush_to_disk(file, file.parent)
         manifest = self.manifest | {"files": dict(result.storage_data for rank in results for result in rank)}
         (self.partial / MANIFEST).write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}, indent=1))
         flush_to_disk(self.partial / MANIFEST, self.partial, *self.folder.parents[1].glob("metrics.jsonl"))
