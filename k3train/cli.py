@@ -31,5 +31,6 @@ def run(main: Callable[[list[str]], None], usage: str | None) -> None:
         if int(os.environ.get("LOCAL_RANK", 0)):
             time.sleep(10)  # if the first rank met the same error, it speaks for all and torchrun ends this one
         if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # torchrun closes its own output with this
-            Path(report).write_text(json.dumps({"message": message, "timestamp": int(time.time())}))
+            details = {"message": message, "extraInfo": {"timestamp": int(time.time())}}
+            Path(report).write_text(json.dumps({"message": details}))
         sys.exit(f"error: {message}")

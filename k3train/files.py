@@ -1,6 +1,7 @@
 """Writing files so that a kill or a full disk leaves the old ones whole, and a user hears why a write failed."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,11 @@ def replace_file(file: Path, text: str) -> None:
     draft.write_text(text, encoding="utf-8")
     flush_to_disk(draft)
     draft.replace(file)
+
+
+def set_aside(file: Path) -> Path:
+    """Its new name, which nothing will write to."""
+    return file.rename(file.with_stem(f"{file.stem}-{time.time_ns()}"))
 
 
 @contextmanager

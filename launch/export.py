@@ -8,7 +8,7 @@ output=    the folder to make; it must be new or empty
 step=      the checkpoint to take (default: the newest)
 experts=   bf16, or mxfp4 for 4-bit routed experts as in the release (default: mxfp4 after a quantised stage)
 shard_gb=  the size of a safetensors file (default: 5)
-store=     the run's token store if it has moved, or none to leave the tokeniser out
+store=     none leaves the tokeniser out; or the run's token store, for a checkpoint with no copy of it
 
 docs/export.md describes the folder.
 """

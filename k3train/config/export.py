@@ -23,7 +23,7 @@ class ExportConfig:
     shard_gb: float = 5.0
     """The most gigabytes of tensors in one file, unless a single tensor is larger."""
     store: str | None = None
-    """The run's token store, if it has moved. `none` leaves the tokeniser out."""
+    """The run's token store, for a checkpoint with no copy of its tokeniser. `none` leaves the tokeniser out."""
 
     def __post_init__(self) -> None:
         require_choice("experts", self.experts, "auto", "bf16", "mxfp4")

@@ -10,11 +10,8 @@ from k3train.errors import require
 from k3train.model.vision import PROJECTOR_EPS, Vision
 
 PLACEHOLDER, PREPROCESSOR = "media_placeholder_token_id", "preprocessor_config.json"
-ALL_HEADS, CLIPS = (
-    "qkv_hidden_size",
-    "clip_attention",
-)  # the second is ours: the released code has joint attention alone
-
+ALL_HEADS = "qkv_hidden_size"
+CLIPS = "clip_attention"  # ours: the released code has joint attention alone
 SETTINGS = {
     "layers": "vt_num_hidden_layers",
     "hidden": "vt_hidden_size",

@@ -18,7 +18,7 @@ from k3train.fitting.table import RUNS
 from k3train.model.counts import count
 from k3train.scaling.grid import Point
 from k3train.train.checkpoint import saved_steps
-from k3train.train.folder import changes
+from k3train.train.identity import changes
 
 VERSION = 1
 MANIFEST, RESULT = "sweep.json", "result.json"

@@ -4,14 +4,13 @@ import json
 import math
 import re
 import sys
-import time
 from dataclasses import asdict
-from itertools import takewhile
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 
 from k3train.config.recipe import Recipe
+from k3train.files import set_aside
 
 Row = dict[str, float]
 
@@ -20,15 +19,10 @@ class Metrics:
     def __init__(self, recipe: Recipe, resumed_step: int) -> None:
         path = Path(recipe.run.dir, "metrics.jsonl")
         if not resumed_step and path.exists() and path.stat().st_size:
-            aside = path.rename(path.with_stem(f"metrics-{time.time_ns()}"))
-            print(
-                f"warning: there is no checkpoint, so the run starts anew. Its metrics so far are in {aside}.",
-                file=sys.stderr,
-            )
+            note = f"there is no checkpoint, so the run starts anew. Its metrics so far are in {set_aside(path)}."
+            print(f"warning: {note}", file=sys.stderr)
         self.file = path.open("ab", buffering=0)
-        # Steps after the checkpoint will be taken again, and a crash may have left anything after it.
-        with path.open("rb") as lines:
-            self.file.truncate(sum(map(len, takewhile(lambda line: _step_of(line) <= resumed_step, lines))))
+        self.file.truncate(_bytes_through(resumed_step, path))
         self.rows: SimpleQueue[Row | None] = SimpleQueue()
         self.tracker = Thread(target=_track, args=(recipe, self.rows), daemon=True)
         if recipe.wandb.mode != "disabled":
@@ -47,9 +41,15 @@ class Metrics:
             self.tracker.join(timeout=60)
 
 
-def _step_of(line: bytes) -> float:
-    whole = re.fullmatch(rb'{"step": (\d+),.*}\n', line)
-    return int(whole[1]) if whole else math.inf
+def _bytes_through(step: int, path: Path) -> int:
+    """Later steps will be taken again, and a crash may have left anything among them. All before them stays."""
+    size = kept = 0
+    with path.open("rb") as lines:
+        for line in lines:
+            size += len(line)
+            if (whole := re.search(rb'"step": ?(\d+).*}\r?\n', line)) and int(whole[1]) <= step:
+                kept = size
+    return kept
 
 
 def _track(recipe: Recipe, rows: SimpleQueue[Row | None]) -> None:

@@ -15,9 +15,8 @@ from k3train.ops.router import route
 from k3train.train.batches import stage_batches
 from k3train.train.trainer import Trainer
 
-Places = dict[
-    torch.UntypedStorage, Tensor
-]  # the storage of a micro-batch's `real` -> where its tokens lie in the step's batch
+# The storage of a micro-batch's `real` -> where its tokens lie in the step's batch.
+Places = dict[torch.UntypedStorage, Tensor]
 
 
 def share_routes(leader: Trainer, follower: Trainer, stage: int) -> None:

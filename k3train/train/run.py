@@ -16,7 +16,8 @@ from k3train.optim.schedule import learning_rate
 from k3train.parallel.mesh import Mesh
 from k3train.train.batches import MicroBatch, Work, stage_batches
 from k3train.train.checkpoint import newest_whole
-from k3train.train.folder import identity, record_launch, require_same_run, resumed_loader
+from k3train.train.folder import record_launch
+from k3train.train.identity import identity, require_same_run, resumed_loader
 from k3train.train.init_from import load_initial
 from k3train.train.metrics import Row
 from k3train.train.peak import peak_flops
@@ -33,7 +34,6 @@ class Run:
         self.curriculum = Curriculum(recipe.curriculum.stages)
         self.stage_ends = self.curriculum.steps_before[1:]
         self.milestones = {*self.stage_ends, *recipe.checkpoint.milestones}
-        self.last_step = min(recipe.run.stop_step or self.curriculum.steps, self.curriculum.steps)
         self.counts = count(recipe.model)
         self.peak_flops, self.peak_source = peak_flops(mesh.device, dtype)
         self.resumed = newest_whole(self.folder, mesh.world)
@@ -50,7 +50,7 @@ class Run:
             load_initial(Path(recipe.run.init_from).expanduser(), self.trainer)
         if mesh.leads:
             record_launch(recipe, self.resumed, mesh.world.size)
-        self.saver = Saver(self.folder, self.trainer.state(), mesh.background, recipe.checkpoint.keep)
+        self.saver = Saver(self.folder, self.trainer.state(), mesh.background, recipe.checkpoint.keep, store)
 
     def lr(self, step: int) -> float | None:
         """None for a step that `run.skip` leaves out."""

@@ -41,9 +41,8 @@ def stop_requests(recipe: Recipe, mesh: Mesh, launched: float) -> Iterator[Calla
         here = bool(signalled) or time.monotonic() > deadline or (mesh.leads and file.exists())
         return bool(mesh.world.max_(torch.tensor(int(here), device=mesh.device))) if mesh.world.size > 1 else here
 
-    heeded = [
-        number for number in SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
-    ]  # nohup
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    heeded = [number for number in SIGNALS if not (number == signal.SIGHUP and under_nohup)]
     before = {number: signal.signal(number, note) for number in heeded}
     watch()
     try:

@@ -14,7 +14,7 @@ from k3train.plan.choose import Plan, Planner
 from k3train.plan.machines import GIB, Machine, this_machine
 from k3train.plan.settle import shortage
 from k3train.plan.stages import stage_spans
-from k3train.train.folder import changes
+from k3train.train.identity import changes
 from k3train.train.run import Run
 from k3train.units import short
 

@@ -101,9 +101,8 @@ class Pair:
         figures = {name: torch.tensor([one[name] for one in both], dtype=torch.float64).unbind() for name in both[0]}
         differences = self._compare(step, "figure", figures)
         differences += self._compare(step, "gradient", self._beside(layout.engine.grads, alone.engine.grads))
-        return differences + (
-            self._update_apart(step, found, expected) if exact else self._update_alike(step, expected)
-        )
+        differences += self._update_apart(step, found, expected) if exact else self._update_alike(step, expected)
+        return differences
 
     def _update_apart(self, step: int, found: Outcome, expected: Outcome) -> list[Difference]:
         alone, layout = self.alone, self.layout

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from k3train.errors import require_choice
 from k3train.parallel.config import ParallelConfig
 from k3train.parallel.experts import planner
 from k3train.parallel.experts.collective import Collective
@@ -41,7 +40,6 @@ class Dispatcher:
         transport: str = "collective",
         timeout: float = ParallelConfig.timeout,
     ) -> None:
-        require_choice("parallel.transport", transport, "collective", "symmetric")
         self.group, self.balanced = group, balanced
         self.transport: Transport = Collective(group)
         if transport == "symmetric" and group.size > 1:

@@ -14,7 +14,7 @@ from k3train.errors import UserError
 from k3train.model.counts import count
 from k3train.scaling.config import load_sweep
 from k3train.train.checkpoint import open_checkpoint
-from k3train.train.folder import require_same_run
+from k3train.train.identity import require_same_run
 from k3train.train.loop import pretrain
 from k3train.train.saved_weights import saved_recipe
 from k3train.train.series import in_turn

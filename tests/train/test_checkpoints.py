@@ -116,12 +116,12 @@ def test_pruning_leaves_links_alone(recipe, tmp_path):
     assert saved_steps(tmp_path) == [1, 3]
 
 
-def test_a_crash_may_leave_anything_in_the_metrics(recipe, tmp_path):
+def test_metrics_outlive_an_editor_and_whatever_a_crash_leaves_after_them(recipe, tmp_path):
     pretrain(recipe("run.stop_step=2"))
-    with (tmp_path / "metrics.jsonl").open("ab") as file:
-        file.write(b"\0\0\0\n")
+    edited = b"\xef\xbb\xbf" + (file := tmp_path / "metrics.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n", 1)
+    file.write_bytes(edited + b"\0\0\0\n")
     pretrain(recipe("run.stop_step=3"))
-    assert logged(tmp_path, "step") == [(1,), (2,), (3,)]
+    assert json.loads(file.read_bytes().removeprefix(edited))["step"] == 3
 
 
 def test_a_closed_pipe_does_not_end_the_run(recipe, tmp_path, monkeypatch):

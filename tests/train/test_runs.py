@@ -107,10 +107,19 @@ def test_cuda_graphs_change_nothing(recipe, tmp_path):
     assert logged(tmp_path / "True", *names) == [pytest.approx(r, rel=2e-3) for r in logged(tmp_path / "False", *names)]
 
 
-def test_a_run_that_starts_anew_keeps_the_old_metrics(recipe, tmp_path):
+def test_a_run_that_starts_anew_keeps_the_files_that_it_finds(recipe, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("old")
-    pretrain(recipe("run.stop_step=1", "model.layers=1"))
-    assert [path.read_text() for path in tmp_path.glob("metrics-*.jsonl")] == ["old"] and len(logged(tmp_path)) == 1
+    (tmp_path / "config.yaml").write_text("mine")
+    for stop in (1, 2):
+        pretrain(recipe(f"run.stop_step={stop}", "model.layers=1"))
+    assert [path.read_text() for path in sorted(tmp_path.glob("*-*"))] == ["mine", "old"] and len(logged(tmp_path)) == 2
+
+
+def test_a_run_does_not_pass_for_one_with_settings_that_it_never_had(finished, recipe):
+    refusals = {f"run.init_from={finished}": "did not start from", "optim.lr=0.1": "has finished.*optim.lr was"}
+    for setting, message in refusals.items():
+        with pytest.raises(UserError, match=message):
+            pretrain(recipe(f"run.dir={finished}", setting))
 
 
 def refusal_when_ranks_differ(recipe, setting, folder):
