@@ -175,13 +175,14 @@ def installed_python(size: int) -> Input:
     torch = find_spec("torch")
     torch_folder = Path(torch.origin).parent if torch and torch.origin else packages / "torch"
     roots = {library: "stdlib", torch_folder: "torch", torch_folder.parent: "packages", packages: "packages"}
-    skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "torch"}
-    files: list[File] = []
+    skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "torch", "__pycache__"}
+    filesystem, files = fs.LocalFileSystem(), []
     for root, source in roots.items():
         for folder, folders, names in os.walk(root):
             folders[:] = sorted(set(folders) - skipped) if size > 0 else []
-            for path in (Path(folder, name) for name in sorted(names) if name.endswith(".py")):
-                if size > 0 and path.is_file() and (length := path.stat().st_size):
-                    files.append(File(str(path), f"{source}/{path.relative_to(root)}", length, None, source=source))
-                    size -= length
-    return Input(fs.LocalFileSystem(), files)
+            for found in filesystem.get_file_info([f"{folder}/{x}" for x in sorted(names) if x.endswith(".py")]):
+                if size > 0 and found.is_file and found.size:
+                    name = source + found.path.removeprefix(str(root))
+                    files.append(File(found.path, name, found.size, None, source=source))
+                    size -= found.size
+    return Input(filesystem, files)

@@ -20,7 +20,7 @@ from k3train.errors import UserError, require
 
 SMALLEST_PART, LARGEST_PART = 16 << 20, 256 << 20
 TEXT_FORMATS = ("text", "repositories", "samples")
-MEDIA_WORK = 32 << 20
+MEDIA_WORK = 8 << 20
 """A part that names images or videos is at least as much work as this much text."""
 SNIFFED, IMAGES_PER_PART = 1 << 16, 128
 

@@ -17,8 +17,8 @@ from k3train.errors import UserError, require
 
 T = TypeVar("T")
 Starmap = Callable[[Callable[..., Any], Sequence[tuple]], Iterable[Any]]
-BYTES_PER_WORKER = 64 << 20
-"""A smaller share does not repay a worker's start."""
+BYTES_PER_WORKER = 16 << 20
+"""This takes about as long as a worker's start, and workers start side by side."""
 PLAIN_LINE_SECONDS = 10
 
 
