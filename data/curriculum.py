@@ -5,13 +5,10 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from k3train.data.config import Stage
-from k3train.errors import UserError
 
 
 class Curriculum:
     def __init__(self, stages: Sequence[Stage]) -> None:
-        if not stages:
-            raise UserError("The curriculum has no stages. Give at least one, with a length, tokens and a batch.")
         self.stages = tuple(stages)
         self.steps_before = [0, *accumulate(stage.steps for stage in stages)]
         self.steps = self.steps_before[-1]

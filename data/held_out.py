@@ -9,7 +9,7 @@ import numpy as np
 from k3train.data.arrays import bounds, by_value, owners
 from k3train.data.batch import Batch, Row, collate
 from k3train.data.media.items import Media
-from k3train.data.packing import Packing, pack
+from k3train.data.packing import PackedRows, pack
 from k3train.data.store import TokenStore
 
 FEWEST_DOCUMENTS = 32
@@ -85,7 +85,7 @@ def _with_their_media(
 
 
 @lru_cache(maxsize=8)
-def _packed(store: TokenStore, length: int, tokens: int, choice: Choice) -> Packing:
+def _packed(store: TokenStore, length: int, tokens: int, choice: Choice) -> PackedRows:
     starts, sizes = _chosen(store, length, tokens, choice)
     if store.media:
         starts, sizes = _with_their_media(store, store.media, starts, sizes, length)

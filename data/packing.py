@@ -15,7 +15,7 @@ from k3train.data.arrays import bounds, chop, owners
 from k3train.data.media.items import Media
 
 
-class Packing(NamedTuple):
+class PackedRows(NamedTuple):
     """Row i holds pieces `edges[i]` to `edges[i + 1]`."""
 
     starts: np.ndarray
@@ -39,7 +39,7 @@ def pack(
     length: int,
     rng: np.random.Generator,
     media: Media | None = None,
-) -> Packing:
+) -> PackedRows:
     """Packs runs of tokens into rows, in random order. `whole` marks the runs that should not be cut."""
     starts, sizes, run = media.chop(starts, sizes, length) if media else chop(starts, sizes, length)
     whole = whole[run] | (media.largest(starts, sizes) > 0 if media else False)
@@ -64,7 +64,7 @@ def pack(
     row_of = np.repeat(shuffled[cut_rows], np.diff(np.searchsorted(line, cuts), append=len(starts)))
     by_row = np.argsort(row_of, kind="stable")
     sizes, edges = np.diff(line)[by_row], bounds(np.bincount(row_of, minlength=rows)[:rows])
-    return Packing(starts[by_row], sizes, edges, overflow, int(sizes[edges[-1] :].sum()))
+    return PackedRows(starts[by_row], sizes, edges, overflow, int(sizes[edges[-1] :].sum()))
 
 
 def _bundle(sizes: np.ndarray, whole: np.ndarray, length: int, rng: np.random.Generator) -> tuple[np.ndarray, ...]:

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from k3train.data import Curriculum, Loader, held_out_batch, held_out_rows, loader
+from k3train.data import Curriculum, Loader, blocks, held_out_batch, held_out_rows
 from k3train.data.arrays import bounds
 from k3train.data.config import Share, Stage
 from k3train.errors import UserError
@@ -30,7 +30,7 @@ def read(batches):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(loader, "block_rows", lambda length: 16)
+    monkeypatch.setattr(blocks, "block_rows", lambda length: 16)
 
 
 def test_stages_switch_at_their_token_counts():
@@ -80,7 +80,7 @@ def test_nothing_is_skipped_or_repeated_before_its_pool_is_used_up(tmp_path_fact
     store = numbered_store(tmp_path_factory.mktemp("store"), sizes)
     stages = [Stage(length, length * rows * steps, length * rows) for length, rows, steps in shapes]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loader, "block_rows", lambda length: 16)
+        patch.setattr(blocks, "block_rows", lambda length: 16)
         batches = run(store, stages)
     counts = np.zeros(sum(sizes), int)
     pool = np.repeat(np.searchsorted(sorted(stage.length for stage in stages), sizes), sizes)
@@ -110,7 +110,7 @@ def test_many_documents_are_each_read_once_an_epoch_in_a_new_order(tmp_path):
 
 @pytest.mark.parametrize("typical", [10, 100, 1000])
 def test_documents_that_fit_stay_whole_with_under_one_percent_padding(tmp_path, monkeypatch, typical):
-    monkeypatch.setattr(loader, "block_rows", lambda length: 512)
+    monkeypatch.setattr(blocks, "block_rows", lambda length: 512)
     sizes = uneven(1_000_000 // typical, typical)
     batches = run(numbered_store(tmp_path, sizes), [Stage(1024, 1600 * 1024, 32 * 1024)])[0]
     assert np.mean([batch.real for batch in batches]) > 0.99

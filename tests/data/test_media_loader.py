@@ -15,13 +15,13 @@ from k3train.data import (
     Decoder,
     Loader,
     TokenStore,
+    blocks,
     held_out_batch,
     held_out_rows,
     shortages,
     store,
     supply,
 )
-from k3train.data import loader as loader_module
 from k3train.data.arrays import bounds, ranges
 from k3train.data.config import DataConfig, MediaConfig, Stage
 from k3train.data.media.items import ITEMS_SCHEMA
@@ -92,7 +92,7 @@ def test_no_item_is_cut_and_nothing_is_lost(seed, largest, rows, steps):
 
 
 def test_blocks_past_the_filled_ones_lose_nothing_and_stand_alone(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(loader_module, "block_rows", lambda _: 128)
+    monkeypatch.setattr(blocks, "block_rows", lambda _: 128)
     numbered = numbered_media(tmp_path, random_documents(900, 60, 0))
     stages = [Stage(100, 30 * 12_800, 12_800)]
     batches = check_nothing_is_lost(numbered, stages, 0)
@@ -108,8 +108,8 @@ def test_items_that_cannot_share_a_row_pad_no_more_than_they_must(tmp_path):
 
 
 def test_a_block_that_cannot_hold_its_items_says_so(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(loader_module, "block_rows", lambda _: 32)
-    monkeypatch.setattr(loader_module, "DEVIATIONS", -20)
+    monkeypatch.setattr(blocks, "block_rows", lambda _: 32)
+    monkeypatch.setattr(blocks, "DEVIATIONS", -20)
     numbered = numbered_media(tmp_path, random_documents(300, 90, 0))
     read(numbered, Loader(numbered, Curriculum([Stage(100, 30 * 3200, 3200)]), 0).batch(20, range(32)))
     assert "found no room" in capsys.readouterr().err

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from k3train.config.load import load_recipe
-from k3train.data.loader import StageRows
+from k3train.data.blocks import StageRows
 from k3train.errors import UserError
 from k3train.train import saving
 from k3train.train.checkpoint import VERSION, open_checkpoint, saved_steps
