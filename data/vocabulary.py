@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from k3train.data.arrays import flatten
+from k3train.data.arrays import bounds, flatten
 from k3train.errors import require
 
 CHUNK = 1 << 20
@@ -22,6 +22,11 @@ class Vocabulary:
     def decode(self, tokens: np.ndarray) -> bytes:
         steps = range(0, len(tokens), CHUNK)  # Arrow takes 8 bytes a token on the way
         return b"".join(flatten(self.pieces.take(tokens[start : start + CHUNK]))[0].data for start in steps)
+
+    def texts(self, tokens: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The bytes of documents of `counts` tokens each, end to end, and each one's bounds in them."""
+        data, edges = flatten(self.pieces.take(tokens))
+        return data, edges[bounds(counts)]
 
     def spell(self, text: str) -> list[int]:
         """Tokens that decode to a short text, by longest match. A tokeniser may choose others."""

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from k3train.data.arrays import bounds, by_value, distinct, flatten, groups, owners
+from k3train.data.arrays import bounds, by_value, distinct, groups, owners
 from k3train.data.prepare.catalog import KEPT, Catalog
 from k3train.data.prepare.shard import Shard
 from k3train.data.prepare.shingles import BINS, WINDOW, estimated_similarity, mix, similarities
@@ -27,11 +27,12 @@ LARGEST_COMPARED = 1 << 24
 
 
 def deduplicate(catalog: Catalog, vocabulary: Vocabulary, threshold: float, workers: Workers) -> None:
+    starts = np.concatenate([bounds(catalog.size[span])[:-1] for _, span in catalog.spans()])  # each in its own shard
     for reason, least in [("duplicate", 1.0), *[("near_duplicate", threshold)] * (threshold < 1)]:
         title = f"Finding {reason.replace('_', ' ')}s"
         pairs = _candidates(catalog, least == 1, title, workers)
         chunks = [pairs[start : start + PAIRS_PER_TASK] for start in range(0, len(pairs), PAIRS_PER_TASK)]
-        tasks = [(catalog.shards, catalog.edges, chunk, vocabulary, least) for chunk in chunks]
+        tasks = [(catalog.shards, catalog.edges, x, starts[x], catalog.size[x], vocabulary, least) for x in chunks]
         dropped: dict[int, int] = {}
         for chunk, verified in zip(chunks, workers.run(title, _verify, tasks), strict=True):
             for later, earlier in zip(*chunk[verified].T.tolist(), strict=True):
@@ -61,7 +62,7 @@ def _write_keys(shard: Shard, first: int, alive: np.ndarray, exact: bool) -> int
     if exact:
         keys = shard.documents()["digest"].to_numpy()[documents]
     else:
-        signatures = shard.signatures()[documents]
+        signatures = shard.signatures(documents)
         usable = np.flatnonzero(np.bitwise_count((signatures != 0).view("<u8")) >= FEWEST_BINS)
         rows, bands = np.divmod(usable, BINS // 8)
         keys, documents = mix(mix(signatures.view("<u8").ravel()[usable]) + bands.astype(np.uint64)), documents[rows]
@@ -96,17 +97,24 @@ def _pair(shards: list[Shard], low: int, high: int) -> np.ndarray:
 
 
 def _verify(
-    shards: list[Shard], edges: np.ndarray, pairs: np.ndarray, vocabulary: Vocabulary, least: float
+    shards: list[Shard],
+    edges: np.ndarray,
+    pairs: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    vocabulary: Vocabulary,
+    least: float,
 ) -> np.ndarray:
+    """Whether each pair is at least this similar. `starts` and `sizes` are [pairs, 2], and say where the tokens are."""
     documents = pairs.ravel()
     home = owners(edges, documents)
-    signatures, spans = np.empty((len(documents), BINS), np.uint8), np.empty((len(documents), 2), np.int64)
+    signatures, spans = (
+        np.empty((len(documents), BINS), np.uint8),
+        np.stack([starts, starts + sizes], -1).reshape(-1, 2),
+    )
     for shard, members in by_value(home):
-        local, starts = documents[members] - edges[shard], shards[shard].starts()
-        signatures[members] = shards[shard].signatures()[local]
-        spans[members] = starts[local[:, None] + [0, 1]]
+        signatures[members] = shards[shard].signatures(documents[members] - edges[shard])
     estimates = estimated_similarity(signatures[::2], signatures[1::2])
-    sizes = np.diff(spans).reshape(-1, 2)
     if least == 1:  # equal digests, confirmed by equal signatures and sizes
         return (estimates == 1) & (sizes[:, 0] == sizes[:, 1])
     unsure = np.flatnonzero((abs(estimates - least) < UNSURE) & (sizes.sum(axis=1) <= LARGEST_COMPARED))
@@ -120,5 +128,4 @@ def _compare(shards: list[Shard], home: np.ndarray, spans: np.ndarray, vocabular
     by_shard = list(by_value(home))
     tokens = np.concatenate([chunk for shard, members in by_shard for chunk in shards[shard].read(*spans[members].T)])
     order = np.concatenate([members for _, members in by_shard])
-    data, edges = flatten(vocabulary.pieces.take(tokens))
-    return similarities(data, edges[bounds(np.diff(spans[order]).ravel())], order)
+    return similarities(*vocabulary.texts(tokens, np.diff(spans[order]).ravel()), order)

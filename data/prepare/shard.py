@@ -83,11 +83,10 @@ class Shard:
                 for low in range(start, stop, WINDOW):
                     yield np.frombuffer(file.read(min(WINDOW, stop - low) * self.dtype.itemsize), self.dtype)
 
-    def signatures(self) -> np.ndarray:
-        return np.fromfile(self.folder / "signatures", np.uint8).reshape(-1, BINS)
-
-    def signature(self, document: int) -> np.ndarray:
-        return np.fromfile(self.folder / "signatures", np.uint8, BINS, offset=document * BINS)
+    def signatures(self, documents: np.ndarray | int) -> np.ndarray:
+        """[documents, 128]. The file is mapped, since many tasks each want a few rows of every shard."""
+        with pa.memory_map(str(self.folder / "signatures")) as file:
+            return np.frombuffer(file.read_buffer(), np.uint8).reshape(-1, BINS).take(documents, axis=0)
 
 
 def write_shard(part: Part, folder: Path, tokenizer: Tokenizer, config: DataConfig) -> None:
@@ -174,8 +173,7 @@ class _Writer:
             data, edges = np.frombuffer(text, np.uint8), np.array([0, len(text)])
         else:
             sizes = self._write_many(tokens, counts)
-            data, token_edges = flatten(self.vocabulary.pieces.take(tokens))
-            edges = token_edges[bounds(counts)]
+            data, edges = self.vocabulary.texts(tokens, counts)
         nothing = pa.nulls(len(counts))
         labels = [nothing, pa.repeat(source, len(counts)), self._next_lines(len(counts)), nothing, nothing]
         self._finish([*labels, np.diff(edges)], sizes, data, edges, signatures(data, edges))

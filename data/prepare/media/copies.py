@@ -56,7 +56,7 @@ def _text_similarity(catalog: Catalog, *documents: int) -> float:
     if catalog.bytes[documents[0]] <= LONGEST_ALT_TEXT:  # it has no signature
         return 0
     homes = owners(catalog.edges, np.array(documents))
-    signatures = [catalog.shards[i].signature(n - catalog.edges[i]) for i, n in zip(homes, documents, strict=True)]
+    signatures = [catalog.shards[i].signatures(n - catalog.edges[i]) for i, n in zip(homes, documents, strict=True)]
     return float(estimated_similarity(*signatures)) if signatures[0].any() else 0
 
 
