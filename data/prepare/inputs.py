@@ -30,6 +30,13 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".ti
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ogv", ".flv", ".wmv", ".m2ts")
 MEDIA_SUFFIXES = IMAGE_SUFFIXES + VIDEO_SUFFIXES + (".heic", ".heif", ".jxl")
 """The last are not decoded. They are here to be reported, and not passed over."""
+UNREAD = {
+    **dict.fromkeys(
+        (".csv", ".tsv", ".xlsx", ".zip", ".xz"), "use Parquet, Arrow, JSONL, tar or text, or set format=text"
+    ),
+    ".bin": "put its Megatron .idx beside it, or name it .npy if it holds bare tokens",
+}
+"""What to do about a data set in one of these. Taken for text, it could be trained on as one meaningless document."""
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 DATASET_NOTES = re.compile(r"(README|LICEN[CS]E).*|[A-Z_]+\.md|(dataset_\w+|state)\.json|_SUCCESS")
 LOCK = ".k3train-lock"
@@ -59,6 +66,10 @@ class File(NamedTuple):
     def stem(self) -> str:
         return posixpath.splitext(self.name)[0]
 
+    @property
+    def is_note(self) -> bool:
+        return self.format == "text" and bool(DATASET_NOTES.fullmatch(posixpath.basename(self.name)))
+
 
 class Input(NamedTuple):
     filesystem: fs.FileSystem
@@ -74,11 +85,10 @@ def find_input(location: str, format: str) -> Input:
     except (OSError, UnicodeError, pa.ArrowException) as error:
         raise UserError(f"Cannot list the data path {location}: {error}") from None
     files, notes = _with_formats(filesystem, [file for file in files if file.size], format)
-    require(files, f"The data path {location} is empty: give a file or a folder of documents.")
-    require(
-        format != "auto" or not all(file.suffix in (".csv", ".tsv", ".xlsx", ".zip", ".xz") for file in files),
-        f"{files[0].path} is in a format that is not read: use Parquet, Arrow, JSONL, tar or text, or set format=text.",
-    )
+    require(files, f"The data path {location} is empty or matches nothing: give a file or a folder of documents.")
+    data = [file for file in files if not file.is_note] or files
+    if format == "auto" and all(file.format == "text" and file.suffix in UNREAD for file in data):
+        raise UserError(f"{data[0].path} is in a format that is not read: {UNREAD[data[0].suffix]}.")
     return Input(filesystem, [file._replace(source=_source(file)) for file in files], notes)
 
 
@@ -101,17 +111,24 @@ def _list(location: str) -> tuple[fs.FileSystem, list[File]]:
     listed = {info.path[len(root) + 1 :]: info for info in filesystem.get_file_info(selector)}
     require(LOCK not in listed, f"{location} is a token store and not documents: train on it with data.path=.")
     stores = tuple(name.removesuffix(LOCK) for name, info in listed.items() if info.base_name == LOCK)
+    patterns = re.sub(r"(?<![^/])\*\*(?=[^/])", "**/*", pattern).split("/")  # **.txt is short for **/*.txt
     return filesystem, [
         File(info.path, name, info.size, info.mtime_ns)
         for name, info in sorted(listed.items())
-        if info.is_file and "/." not in f"/{name}" and _matches(name, pattern) and not name.startswith(stores)
+        if info.is_file
+        and "/." not in f"/{name}"
+        and _matches(name.split("/"), patterns)
+        and not name.startswith(stores)
     ]
 
 
-def _matches(name: str, pattern: str) -> bool:
-    if "**" in pattern:
-        return fnmatchcase(name, pattern.replace("**/", "*"))
-    return name.count("/") == pattern.count("/") and fnmatchcase(name, pattern)
+def _matches(names: list[str], patterns: list[str]) -> bool:
+    """Of a path and a glob, both split at slashes. Only `**` stands for folders."""
+    if not names or not patterns:
+        return not names and not patterns
+    if patterns[0] == "**":
+        return len(patterns) == 1 or _matches(names, patterns[1:]) or _matches(names[1:], patterns)
+    return fnmatchcase(names[0], patterns[0]) and _matches(names[1:], patterns[1:])
 
 
 def _with_formats(filesystem: fs.FileSystem, files: list[File], format: str) -> tuple[list[File], list[str]]:
@@ -127,7 +144,7 @@ def _with_formats(filesystem: fs.FileSystem, files: list[File], format: str) -> 
         elif file.suffix != ".idx":
             known.append(file._replace(format=FORMATS.get(file.suffix, "text")))
     # A data set's notes are not documents, and its .json files hold records. In a folder of text, both are text.
-    notes = {file for file in known if file.format == "text" and DATASET_NOTES.fullmatch(PurePosixPath(file.name).name)}
+    notes = {file for file in known if file.is_note}
     data = [file._replace(format=RECORDS_OR_TEXT.get(file.suffix, file.format)) for file in known if file not in notes]
     if with_media := _with_media(data):
         return with_media, sorted(file.name for file in notes)

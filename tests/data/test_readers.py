@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from k3train.data.prepare import parts, readers
+from k3train.data.prepare.inputs import find_input
 from k3train.errors import UserError
 from tests.data.corpora import dropped, prepared, prose, report, texts, write_jsonl
 
@@ -166,6 +167,7 @@ def test_a_source_column_of_addresses_is_folded(tmp_path):
         ("a.txt", lambda path: path.write_bytes(TEXTS[0].encode("cp1252")), r"a\.txt.*encoding="),
         ("a.parquet", lambda path: pq.write_table(pa.table({"text": ["x"], "id": [[1]]}), path), "id_column"),
         ("a.csv", lambda path: path.write_text("text\nhello\n"), "format=text"),
+        ("train.bin", lambda path: path.write_bytes("\xc6\u4e00\u4e8c".encode("utf-16-le")), r"name it \.npy"),
         ("a.jsonl", lambda path: path.write_text("\n\n"), "holds no text"),
         ("a.parquet", lambda path: pq.write_table(TABLE[:0], path), "holds no text"),
     ],
@@ -174,3 +176,23 @@ def test_unusable_files_are_named(tmp_path, name, write, message):
     write(tmp_path / name)
     with pytest.raises(UserError, match=message):
         prepared(tmp_path / name)
+
+
+def test_a_readme_does_not_make_a_table_pass_for_text(tmp_path):
+    (tmp_path / "README.md").write_text("About the data.")
+    (tmp_path / "train.csv").write_text("id,text\n1,One.\n")
+    with pytest.raises(UserError, match=r"train\.csv is in a format that is not read"):
+        find_input(str(tmp_path), "auto")
+
+
+def test_a_glob_takes_the_files_that_a_shell_would(tmp_path):
+    for name in ("train.txt", "not_train.txt", "a/train.txt", "a/b/train-1.txt", "training/test.txt", "a/x.md"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("One.")
+
+    def found(pattern):
+        return {tmp_path / file.path for file in find_input(f"{tmp_path}/{pattern}", "auto").files}
+
+    for pattern in ("**/train.txt", "**/train*", "*/train*", "a/**/*.txt", "*/**/t*.txt", "*.txt"):
+        assert found(pattern) == {path for path in tmp_path.glob(pattern) if path.is_file()}, pattern
+    assert found("**.txt") == found("**/*.txt")

@@ -86,6 +86,11 @@ def _sample(key: str, members: Mapping[str, Opener], file: File, config: DataCon
             raise Loss(MISSING, "the sample has no such file")
         return members[aliases[name]]()
 
+    if not (texts or notes or media):
+        problem = (
+            "it has no text, and no media that is read (that takes media.columns, and a model with a vision tower)"
+        )
+        return {"id": key, "source": file.source, "problem": problem}
     try:
         fields = json.loads(read(notes[0])) if notes else {}
         fields = {config.id_column: key} | (fields if isinstance(fields, dict) else {})
