@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from k3train.errors import UserError, require, require_choice
+from k3train.errors import UserError, require, require_choice, require_within
 
 FILTERS = ("binary", "encoded", "log", "looping", "low_quality", "truncated")
 TASKS = ("needles", "chains", "sums", "reorder", "recall")
@@ -11,6 +11,8 @@ SHORTEST_TASK = 128
 MEDIA_COLUMNS = ("image", "images", "image_path", "jpg", "png", "webp", "video", "videos", "video_path", "mp4")
 MEDIA_FILTERS = ("perceptual_duplicate", "static_video")
 MOST_PIXELS = 175_000_000
+SECRET_IN_URI = re.compile(r"[\w+]+://([^/@:]*:[^@]*@|.*[?&]sig=)")
+"""A password, or an Azure signature."""
 
 
 @dataclass
@@ -35,10 +37,10 @@ class MediaConfig:
     """What to remove besides media that cannot be read. `[]` keeps copies of pictures and video that stands still."""
 
     def __post_init__(self) -> None:
-        ranges = {"max_patches": (16, 1 << 16), "fps": (0.001, 1000), "max_pixels": (1, MOST_PIXELS)}
-        for name, (least, most) in (ranges | {"max_frames": (1, 1 << 31)}).items():
-            value = getattr(self, name)
-            require(least <= value <= most, f"media.{name}={value} is out of range: use {least} to {most}.")
+        require_within("media.max_patches", self.max_patches, 16, 1 << 16)
+        require_within("media.fps", self.fps, 0.001, 1000)
+        require_within("media.max_pixels", self.max_pixels, 1, MOST_PIXELS)
+        require_within("media.max_frames", self.max_frames, 1, 1 << 31)
         for name in self.filters:
             require_choice("media.filters", name, *MEDIA_FILTERS)
 
@@ -98,16 +100,15 @@ class DataConfig:
     def __post_init__(self) -> None:
         require(self.held_out_tokens >= 0, f"held_out_tokens={self.held_out_tokens} is too small: use 0 or more.")
         require(self.workers is None or self.workers > 0, f"workers={self.workers} is too small: use 1 or more.")
-        require(0 <= self.max_removed <= 1, f"max_removed={self.max_removed} is not a share: use 0 to 1.")
-        require(0.7 <= self.similarity <= 1, f"similarity={self.similarity} is out of range: use 0.7 to 1.")
+        require_within("max_removed", self.max_removed, 0, 1)
+        require_within("similarity", self.similarity, 0.7, 1)
         require(self.path != "", "The data path is empty: give a file or a folder of documents.")
         require(
             not any(
-                re.match(r"\w+://[^/@:]*:[^@]*@", location or "")
-                for location in (self.path, self.held_out_path, self.media.root)
+                SECRET_IN_URI.match(location or "") for location in (self.path, self.held_out_path, self.media.root)
             ),
-            "The data URI holds a password, which would be saved with the run: give it in the environment instead, "
-            "as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for S3.",
+            "The data URI holds a password or signature, which would be saved with the run: give credentials in the "
+            "environment instead, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for S3.",
         )
         require_choice("format", self.format, "auto", "jsonl", "text", "repositories")
         require_choice("token_dtype", self.token_dtype or "uint16", "uint16", "uint32")
@@ -179,7 +180,7 @@ class Stage:
         for name in ("length", "tokens", "batch", "upsample"):
             if not 0 < getattr(self, name) < float("inf"):
                 raise UserError(f"A stage's {name} is {getattr(self, name)}. Use a positive number.")
-        require(0 <= self.synthetic <= 1, f"A stage's synthetic={self.synthetic} is not a share: use 0 to 1.")
+        require_within("A stage's synthetic", self.synthetic, 0, 1)
         require(
             not self.synthetic or self.length >= SHORTEST_TASK,
             f"Synthetic tasks do not fit a stage of length {self.length}: use {SHORTEST_TASK} or more, or synthetic=0.",

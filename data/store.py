@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from k3train.data.media.items import Markers, Media, Text
 from k3train.data.vocabulary import Vocabulary
-from k3train.errors import UserError
+from k3train.errors import UserError, require
 
 VERSION, MEDIA_VERSION = 1, 2
 """Only a store with images or video has the later version, which a k3train that knows only text refuses."""
@@ -31,7 +31,8 @@ class Documents(NamedTuple):
 
 
 def is_store(folder: Path) -> bool:
-    return (folder / MANIFEST).is_file()
+    """A user's own store.json does not make one."""
+    return (folder / MANIFEST).is_file() and any((folder / name).exists() for name in TEXT_FILES)
 
 
 def read_table(path: Path) -> pa.Table:
@@ -48,13 +49,19 @@ class TokenStore:
         self.folder = Path(folder)
         try:
             self._open()
-        except (OSError, ValueError, KeyError) as error:
-            raise UserError(f"Cannot open the token store {folder}: {error}. Delete it and prepare it again.") from None
+        except UserError:
+            raise
+        except (FileNotFoundError, ValueError, KeyError) as error:
+            raise UserError(f"The token store {folder} is damaged: {error}. Delete it and prepare it again.") from None
+        except OSError as error:
+            raise UserError(f"Cannot read the token store {folder}: {error}.") from None
 
     def _open(self) -> None:
         self.manifest = manifest = json.loads((self.folder / MANIFEST).read_text(encoding="utf-8"))
-        if manifest["version"] not in (VERSION, MEDIA_VERSION):
-            raise ValueError(f"its format is version {manifest['version']}, and this k3train reads versions 1 and 2")
+        require(
+            manifest["version"] in (VERSION, MEDIA_VERSION),
+            f"The token store {self.folder} is in format version {manifest['version']}: upgrade k3train to read it.",
+        )
         for name, size in manifest["file_sizes"].items():
             if (found := (self.folder / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes instead of {size}")

@@ -34,6 +34,7 @@ from k3train.data.prepare.split import hold_out
 from k3train.data.prepare.tokenizer import Tokenizer
 from k3train.data.prepare.workers import start_workers
 from k3train.errors import UserError, require
+from k3train.files import flush_to_disk
 
 REVISION = 5
 """Raised whenever the same input and settings would give another store, so that old caches are not reused."""
@@ -166,9 +167,9 @@ def _run(job: Job, work: Path, folder: Path) -> None:
     if config.tokenizer != "bytes":
         shutil.copytree(encoder.folder, folder / "tokenizer")
     (work / store.MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
-    for path in [*(folder / name for name in manifest["file_sizes"]), work / store.MANIFEST]:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+    flush_to_disk(
+        *(folder / name for name in manifest["file_sizes"]), *folder.glob("tokenizer/*"), work / store.MANIFEST
+    )
     (work / store.MANIFEST).replace(folder / store.MANIFEST)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from k3train.data import TokenStore, prepare_store
 from k3train.data.config import DataConfig
+from k3train.data.prepare.build import build, plan
 from k3train.errors import UserError
 from tests.data.corpora import prose, texts, write_jsonl
 
@@ -93,6 +94,27 @@ def test_a_truncated_store_is_refused(tmp_path):
     (folder / "tokens.bin").write_bytes(b"\0" * 10)
     with pytest.raises(UserError, match=r"tokens\.bin has 10 bytes"):
         TokenStore(folder)
+
+
+def test_a_newer_store_is_not_called_damaged(tmp_path):
+    folder = cached(tmp_path, write_jsonl(tmp_path / "a.jsonl", ["One."]))
+    (folder / "store.json").write_text('{"version": 3}')
+    with pytest.raises(UserError, match=r"version 3: upgrade k3train to read it\.$"):
+        TokenStore(folder)
+
+
+def test_a_file_named_like_the_manifest_is_a_document(tmp_path):
+    path = write_jsonl(tmp_path / "in" / "store.json", ["A shop."])
+    assert texts(TokenStore(cached(tmp_path, path.parent))) == ["A shop."]
+    with pytest.raises(UserError, match="not a token store"):
+        build(plan(DataConfig(str(path))), path.parent, overwrite=True)
+
+
+@pytest.mark.parametrize("uri", ["s3://key:hidden@b/x", "fsspec+ftp://me:hidden@host/x", "abfs://c/x?sv=1&sig=hidden"])
+def test_a_secret_in_a_uri_is_refused_and_not_repeated(uri):
+    with pytest.raises(UserError, match="would be saved") as refusal:
+        DataConfig(uri)
+    assert "hidden" not in str(refusal.value)
 
 
 def test_the_data_package_imports_no_torch():
