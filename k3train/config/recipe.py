@@ -22,7 +22,7 @@ class RunConfig:
     seed: int = 0
     """Decides the initial weights and the order of the data."""
     init_from: str | None = None
-    """Start from the weights of another run, or of a folder in the released format. Its tokeniser must be the data's."""
+    """Start from the weights of another run, or of a folder in the released format, with the data's tokeniser."""
     stop_step: int | None = None
     """Save and exit after this step. The schedule is unchanged."""
     minutes: float | None = None

@@ -35,16 +35,12 @@ from k3train.train.saved_tokenizer import SavedTokenizer
 
 
 class Saver:
-    def __init__(
-        self, run_folder: Path, state: dict[str, Tensor], group: Group, keep: int, store: TokenStore | None = None
-    ) -> None:
+    def __init__(self, run_folder: Path, state: dict[str, Tensor], group: Group, keep: int, store: TokenStore) -> None:
         """`group` must serve nothing else. The newest `keep` checkpoints stay, and those saved `for_good`."""
         self.run_folder, self.state, self.group, self.keep = run_folder, state, group, keep
         self.parts = {name: x.to_local() if isinstance(x, DTensor | Rows) else x for name, x in state.items()}
         self.copies: dict[str, Tensor] = {}
-        self.files, self.facts = (
-            _tokenizer_of(store) if store else ({}, {})
-        )  # now, as the store may be gone by the first save
+        self.files, self.facts = _tokenizer_of(store)  # now, as the store may be gone by the first save
         self.thread = ThreadPoolExecutor(1)
         self.pending: Future[None] = self.thread.submit(self._reserve)
 

@@ -129,6 +129,29 @@ def test_the_tokeniser_gives_the_ids_of_the_store(corpus, run, tmp_path, tokeniz
     assert found.decode(found.encode(text).ids) == text
 
 
+def test_a_run_keeps_its_tokeniser_and_lends_its_weights_to_no_other(corpus, run, tmp_path):
+    pretrain(recipe_for(corpus, tmp_path / "bpe", "data.tokenizer=bpe:270", f"data.cache={tmp_path}/cache"))
+    shutil.rmtree(tmp_path / "cache")
+    assert Tokenizer.from_file(str(exported(tmp_path / "bpe", tmp_path / "out") / "tokenizer.json")).id_to_token(269)
+    for folder in ("bpe", "out"):
+        settings = corpus, tmp_path / "next", f"run.init_from={tmp_path / folder}"
+        with pytest.raises(UserError, match="tokeniser, bytes, is not") as refusal:
+            pretrain(recipe_for(*settings))
+        assert not (tmp_path / "next").exists()
+        pretrain(recipe_for(*settings, str(refusal.value).rstrip(".").split()[-1], "run.stop_step=1"))
+        shutil.rmtree(tmp_path / "next")
+    with pytest.raises(UserError, match=r"data\.tokenizer=bytes"):
+        pretrain(recipe_for(corpus, tmp_path / "next", f"run.init_from={run}", "data.tokenizer=bpe:270"))
+    (open_checkpoint(tmp_path / "bpe").path / "tokenizer/tokenizer.json").write_text("{}")
+    with pytest.raises(UserError, match=r"tokenizer\.json is truncated or altered"):
+        open_checkpoint(tmp_path / "bpe")
+
+
+def test_a_checkpoint_with_no_copy_takes_the_tokeniser_of_its_store(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert (exported("tests/train/runs/version-1", tmp_path) / "tokenizer.json").exists()
+
+
 def test_a_store_that_has_moved(run, tmp_path):
     store = shutil.copytree(open_checkpoint(run).manifest["store"], tmp_path / "store")
     assert (exported(run, tmp_path / "a", f"store={store}") / "tokenizer.json").exists()
