@@ -24,6 +24,7 @@ from k3train.ops.norm.rows import (
     store_vector,
     tile_for,
 )
+from k3train.ops.partials import summed
 
 MAX_SOURCES = 16
 SLOTS = 8  # mixes share a compiled kernel if they have as many sources, rounded up to a multiple of this
@@ -83,10 +84,10 @@ def _vectors(query: Tensor | None, key_gain: Tensor | None, gain: Tensor) -> tup
 
 def _vector_grads(partial_sums: Tensor, query: Tensor | None, key_gain: Tensor, gain: Tensor) -> list[Tensor | None]:
     if query is None:
-        return [None, None, *add_gradients([gain], lambda total: total.add_(partial_sums[:, 1].sum(0)))]
+        return [None, None, *add_gradients([gain], lambda total: total.add_(summed(partial_sums)[1]))]
 
     def add(query_total: Tensor, key_gain_total: Tensor, gain_total: Tensor) -> None:
-        d_product, d_gain = partial_sums.sum(0)
+        d_product, d_gain = summed(partial_sums)
         torch._foreach_addcmul_([query_total, key_gain_total], [d_product, d_product], [key_gain, query])
         gain_total.add_(d_gain)
 

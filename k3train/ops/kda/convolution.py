@@ -24,7 +24,7 @@ def activate_backward(x: Inputs, d_active: Tensor, peaks: Tensor) -> tuple[Tenso
     heads, _, size = x.sizes
     slots, stretches = 256 // size, triton.cdiv(len(x.qkv) + TAPS.value - 1, STRETCH.value)
     d_qkv, d_halo = torch.empty_like(x.qkv), None if x.halo is None else torch.empty_like(x.halo)
-    d_taps = x.taps.new_empty(stretches, *x.taps.shape)
+    d_taps = x.taps.new_empty(stretches, *x.taps.T.shape)
     activate_backward_kernel[(stretches * triton.cdiv(3 * heads, slots),)](
         x.qkv, x.halo, x.taps, x.first, d_active, peaks, d_qkv, d_halo, d_taps, len(x.qkv),
         H=heads, D=size, SLOTS=slots, num_warps=1, maxnreg=168,
@@ -100,7 +100,7 @@ def activate_backward_kernel(
     peaks: tl.tensor,
     d_qkv: tl.tensor,
     d_halo: tl.tensor,
-    d_taps: tl.tensor,  # [stretches, TAPS, 3*H*D] partial sums
+    d_taps: tl.tensor,  # [stretches, 3*H*D, TAPS] partial sums
     tokens: tl.tensor,
     H: tl.constexpr,
     D: tl.constexpr,
@@ -140,8 +140,5 @@ def activate_backward_kernel(
         tl.store(row + channel, tl.where(depth >= 3, dx3 + grad * w3, dx3), exists & (step >= 0))
         dx3, dx2 = tl.where(depth >= 2, dx2 + grad * w2, dx2), tl.where(depth >= 1, dx1 + grad * w1, dx1)
         dx1, x1, x2, x3 = grad * w0, x0, x1, x2
-    d_taps += stretch.to(tl.int64) * TAPS * WIDTH + channel
-    tl.store(d_taps, dw3)
-    tl.store(d_taps + WIDTH, dw2)
-    tl.store(d_taps + 2 * WIDTH, dw1)
-    tl.store(d_taps + 3 * WIDTH, dw0)
+    d_taps += (stretch.to(tl.int64) * WIDTH + channel[:, :, None, None]) * TAPS + tl.arange(0, TAPS).reshape(2, 2)
+    tl.store(d_taps, tl.join(tl.join(dw3, dw1), tl.join(dw2, dw0)))

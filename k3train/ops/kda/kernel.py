@@ -20,6 +20,7 @@ from k3train.ops.kda.convolution import activate_backward
 from k3train.ops.kda.output_norm import gated_norm, gated_norm_backward
 from k3train.ops.kda.prepare import prepare
 from k3train.ops.kda.reference import KdaWeights, StateScan
+from k3train.ops.partials import summed
 
 HEAD_SIZES = (16, 32, 64, 128)
 MOST_TOKEN_HEADS = 2**29  # descriptors count rows in 32 bits, and q, k and v share one
@@ -118,8 +119,5 @@ class Kda(torch.autograd.Function):
 
 
 def _add_parts(d_taps: Tensor, d_gates: Tensor, d_gains: Tensor, *totals: Tensor) -> None:
-    d_a_log, d_dt_bias = d_gates.sum(0)
-    for total, grad in zip(
-        totals, (d_taps.sum(0).T, d_a_log.sum(1), d_dt_bias.flatten(), d_gains.sum((0, 1))), strict=True
-    ):
-        total.add_(grad)
+    d_a_log, d_dt_bias = summed(d_gates)
+    torch._foreach_add_(totals, (summed(d_taps), d_a_log.sum(1), d_dt_bias.flatten(), summed(d_gains).sum(0)))

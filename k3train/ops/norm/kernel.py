@@ -19,6 +19,7 @@ from k3train.ops.norm.rows import (
     store_vector,
     tile_for,
 )
+from k3train.ops.partials import summed
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -46,7 +47,7 @@ class _RmsNorm(torch.autograd.Function):
             x, gain, d_out.contiguous(), out, d_x, d_gains, ctx.eps, tokens, x.stride(0), width, **tile._asdict()
         )
         ctx.remade.deliver(out)
-        return d_x, *add_gradients([gain], lambda total: total.add_(d_gains.sum(0))), None
+        return d_x, *add_gradients([gain], lambda total: total.add_(summed(d_gains))), None
 
 
 @triton.jit(do_not_specialize=["tokens"])
