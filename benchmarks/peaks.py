@@ -21,6 +21,7 @@ from k3train.plan.machines import GIB, this_machine
 from k3train.plan.settle import settled
 from k3train.train.batches import stage_batches
 from k3train.train.trainer import Trainer
+from k3train.train.warm_up import compile_ahead
 
 
 def random_rows(length: int, documents: int, vocab: int, rows: Sequence[int]) -> Batch:
@@ -36,6 +37,7 @@ def main(arguments: Sequence[str]) -> None:
     with world_group(device) as world, forced(machine.path):
         recipe.run = settled(recipe, world.size, machine)
         plans, mesh = Planner.of(recipe, world.size, machine).plans(), arrange(world, recipe.parallel, device)
+        compile_ahead(recipe.model, device)
         trainer = Trainer(recipe, mesh, machine.dtype)
         for index, (stage, plan) in enumerate(zip(recipe.curriculum.stages, plans, strict=True)):
             read = partial(random_rows, stage.length, int(documents or 1), recipe.model.vocab)

@@ -19,11 +19,10 @@ from k3train.model.stack import K3
 from k3train.model.weights import initialise, install
 from k3train.ops import dispatch
 from k3train.ops.grads import attach_sum
-from k3train.ops.rehearsal import compiling_together
 from k3train.train.batches import micro_batches
 from k3train.train.loop import steps
 from k3train.train.setup import started
-from k3train.train.warm_up import rehearse
+from k3train.train.warm_up import compile_ahead
 
 CUDA = torch.device("cuda")
 PEER_TOKENS = 32_768  # of its micro-batch, at which both sides' memory is measured
@@ -40,9 +39,9 @@ def peer_micro_batch(shape: object) -> tuple[torch.nn.Module, Work]:
     return model, lambda: model(tokens).backward()
 
 
-def compile_ours(config: ModelConfig, row: int, fp8: bool) -> None:
-    with dispatch.forced("fp8" if fp8 else None), compiling_together(CUDA):
-        rehearse(config, PEER_TOKENS, row)
+def compile_ours(config: ModelConfig, fp8: bool) -> None:
+    with dispatch.forced("fp8" if fp8 else None):
+        compile_ahead(config, CUDA)
 
 
 @dataclass
@@ -58,7 +57,7 @@ class Step:
         """The peer compiles on a few layers, which leaves the card's memory to others."""
         if side == "ours":
             recipe = load_recipe([f"recipe={self.recipe}", *self.settings])
-            compile_ours(recipe.model, recipe.curriculum.stages[0].length, recipe.precision == "fp8")
+            compile_ours(recipe.model, recipe.precision == "fp8")
             return
         shape = peer().SHAPES[self.recipe]
         peer_micro_batch(replace(shape, mixers="KMKK", block=1))[1]()  # as many AttnRes sources as the whole has
@@ -137,7 +136,7 @@ class Slice:
 
     def warm(self, side: str) -> None:
         if side == "ours":
-            compile_ours(self.config, 8192, self.path == "fp8")
+            compile_ours(self.config, self.path == "fp8")
         else:
             peer_micro_batch(replace(peer().SHAPES["k3_slice"], mixers="KM"))[1]()
 

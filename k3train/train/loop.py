@@ -10,7 +10,7 @@ import torch
 from k3train.config.recipe import Recipe
 from k3train.errors import require
 from k3train.train.batches import MicroBatch
-from k3train.train.checkpoint import saved_steps, step_folder
+from k3train.train.checkpoint import newest_step, step_folder
 from k3train.train.display import Display
 from k3train.train.metrics import Metrics, Row
 from k3train.train.run import Run
@@ -45,7 +45,7 @@ def steps(run: Run, stop_asked: Callable[[], bool]) -> Iterator[Row]:
             f"Lower optim.lr, or pass over those batches with run.skip='{[*recipe.run.skip, bad]}'.",
         )
         run.saver.raise_if_failed()
-        stopping = stop_asked() or step == run.last_step
+        stopping = stop_asked() or step == recipe.last_step
         if stopping or step in run.milestones or (step % recipe.checkpoint.every == 0 and not failures):
             run.save(step)
         if stopping:
@@ -66,7 +66,7 @@ def _reporting(run: Run) -> Iterator[Callable[[Row], object]]:
             display.step(row)
 
         yield report
-    step = saved_steps(run.folder)[-1]
+    step = newest_step(run.folder)
     state = "Finished" if step == run.curriculum.steps else f"Stopped after step {step}, from which it will resume"
     display.say(f"{state}: {step_folder(run.folder, step)}")
 
@@ -74,10 +74,10 @@ def _reporting(run: Run) -> Iterator[Callable[[Row], object]]:
 def _read_ahead(run: Run) -> Iterator[tuple[int, list[MicroBatch]]]:
     """Each step with its batch, which a thread read during the step before."""
     with closing(run.decoder), ThreadPoolExecutor(1) as reader:
-        coming = None
-        for step in range(run.resumed_step + 1, run.last_step + 1):
+        coming, last = None, run.recipe.last_step
+        for step in range(run.resumed_step + 1, last + 1):
             micros = coming.result() if coming else run.batch(step)
-            coming = reader.submit(run.batch, step + 1) if step < run.last_step else None
+            coming = reader.submit(run.batch, step + 1) if step < last else None
             yield step, micros
 
 

@@ -19,7 +19,6 @@ from k3train.train.batches import MicroBatch
 from k3train.train.encoder import Slot, encoded
 from k3train.train.engine import Engine
 from k3train.train.graphs import Graphs
-from k3train.train.warm_up import compile_ahead
 
 
 class Passes:
@@ -33,14 +32,11 @@ class Passes:
         self.graphs = Graphs(mesh.device, enabled=recipe.run.graphs and on_kernels and silent)
         self.loss = torch.zeros((), dtype=torch.float64, device=mesh.device)
         self.slot: Slot | None = None
-        self.uncompiled, self.replaying = on_kernels, False
+        self.replaying = False
 
     def __call__(self, micros: Sequence[MicroBatch]) -> Tensor:
         """The loss, summed over all ranks. Unless gradients are off, they and the layers' tallies add up too."""
         first, training = micros[0], torch.is_grad_enabled()
-        if training and self.uncompiled:
-            compile_ahead(self.recipe.model, first, self.mesh.device)
-            self.uncompiled = False
         self.loss.zero_()
         for part in self.parts:
             part.train(training)

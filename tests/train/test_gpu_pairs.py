@@ -10,6 +10,7 @@ from k3train.ops.dispatch import forced
 from k3train.parallel.mesh import Mesh
 from k3train.train.batches import stage_batches
 from k3train.train.trainer import Trainer
+from k3train.train.warm_up import compile_ahead
 from tests.ops.compare import needs_gpu, relative_rms
 from tests.parallel.test_images import QUANTISED, STEPS, TOWER, read
 from tests.support import ALONE, tiny
@@ -77,6 +78,7 @@ def test_cuda_graphs_in_bf16_and_in_fp8():
     mesh, outcomes = Mesh.alone(torch.device("cuda", 0)), []
     for path in (None, "fp8"):
         with forced(path):
+            compile_ahead(tiny(*WIDE).model, mesh.device)
             outcomes.append(compare(*trainers(WIDE, 256, mesh, torch.bfloat16), 0.01))
     bf16, fp8 = outcomes
     assert fp8[0].loss != bf16[0].loss
