@@ -13,7 +13,7 @@ top_p=        draw only from the fewest tokens that have this probability (defau
 seed=         the same seed and settings give the same text (default: 0)
 chunk=        tokens of the prompt to read in one pass (default: 8192)
 step=         the checkpoint to take (default: the newest)
-store=        the run's token store, if it has moved
+store=        the run's token store, for a checkpoint that has no copy of its tokeniser
 precision=    fp64, fp32, bf16 or auto;  run.device= cuda, cpu or auto
 
 docs/long-context.md describes the cache.

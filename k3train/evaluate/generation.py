@@ -25,7 +25,7 @@ CONTROLS = re.compile("[\0-\b\v-\x1f\x7f-\x9f]")  # a terminal would obey them, 
 def generate(settings: GenerateConfig) -> None:
     text, trained = _prompt(settings), Trained(settings)
     require(len(text) <= MOST_CHARACTERS, f"The prompt has more than {MOST_CHARACTERS:,} characters: shorten it.")
-    vocabulary = trained.vocabulary
+    vocabulary = trained.tokenizer.vocabulary
     require(
         vocabulary.size <= trained.config.vocab,
         f"The tokeniser has {vocabulary.size} kinds of token and the model {trained.config.vocab}: use its own.",

@@ -1,22 +1,22 @@
-"""A whole evaluation: settles what to score, prints each figure as it comes, and writes scores.json and the plots."""
+"""A whole evaluation: prints each figure as it comes, and writes scores.json and the plots."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 from k3train.config.evaluate import LONGEST, EvaluateConfig
 from k3train.config.recipe import EvalConfig
-from k3train.data import TokenStore, held_out_rows, prepare_store
+from k3train.data import held_out_rows
 from k3train.data.config import SHORTEST_TASK
-from k3train.data.store import is_store
 from k3train.data.synthetic import MOST_HELD_OUT_NOTES, TOKENS_PER_NOTE, Tasks
-from k3train.errors import UserError, require
+from k3train.errors import require
 from k3train.evaluate.figures import draw
 from k3train.evaluate.losses import HeldOut, Loss
 from k3train.evaluate.retrieval import retrieval
+from k3train.evaluate.text import held_out_store
 from k3train.evaluate.trained import Trained
+from k3train.files import replace_file, set_aside, writing
 from k3train.parallel.mesh import world_size
 
 VERSION = 1
@@ -29,7 +29,7 @@ def evaluate(config: EvaluateConfig) -> None:
     length = config.length or (trained.stage.length if trained.stage else trained.longest_row) or 0
     require(0 < length <= LONGEST, f"{trained.folder} gives no row length of up to {LONGEST:,}: add length=.")
     tokens = config.tokens or (trained.recipe and trained.recipe.eval.tokens) or EvalConfig.tokens
-    text = HeldOut(trained, _store(config, trained), length, tokens)
+    text = HeldOut(trained, held_out_store(config.data, trained), length, tokens)
     require(held_out_rows(text.store, length, tokens), "No held-out document fits whole: raise length= or tokens=.")
     output = _output(config, trained)
     scores = {
@@ -42,8 +42,10 @@ def evaluate(config: EvaluateConfig) -> None:
         **_losses(text),
         "retrieval": _retrieval(config, trained, text),
     }
-    (draft := output / f"{SCORES}.partial").write_text(json.dumps(scores, indent=1) + "\n")
-    draft.replace(output / SCORES)
+    file, record = output / SCORES, json.dumps(scores, indent=1) + "\n"
+    if file.exists() and file.read_bytes() != record.encode():  # other text or lengths, which may have taken hours
+        print(f"\nThe scores from before are now in {set_aside(file)}")
+    replace_file(file, record)
     draw(scores, output)
     print(f"\n{SCORES} and the plots are in {output}")
 
@@ -86,45 +88,13 @@ def _retrieval(config: EvaluateConfig, trained: Trained, text: HeldOut) -> dict[
     return results
 
 
-def _store(config: EvaluateConfig, trained: Trained) -> TokenStore:
-    """The run's own, unless other text is named."""
-    data = config.data
-    if data.path is None and data.held_out_path is None:
-        fix = "add data.path= with the store that it was trained on, or data.held_out_path= with documents to score"
-        require(trained.store, f"{trained.folder} does not say which text its model has not seen: {fix}.")
-        assert trained.store
-        store = trained.store
-    else:
-        if data.path is None or not is_store(Path(data.path).expanduser()):
-            files = trained.tokenizer.folder
-            end_of_text = trained.vocabulary.end_of_text
-            data = replace(data, tokenizer=str(files) if files.exists() else "bytes", end_of_text=end_of_text)
-        store = TokenStore(prepare_store(data, 0, text_only=not trained.config.vision.layers))
-        ours, theirs = trained.vocabulary, store.vocabulary
-        require(
-            ours.pieces.equals(theirs.pieces) and ours.end_of_text == theirs.end_of_text,
-            f"{store.folder} has other tokens than the model's: give its documents as data.path instead.",
-        )
-    require(
-        store.held_out_tokens, f"{store.folder} holds no text out: add data.held_out_path= with documents to score."
-    )
-    require(
-        store.vocab_size <= trained.config.vocab,
-        f"The tokeniser has {store.vocab_size} ids and the model only {trained.config.vocab}: restore its own.",
-    )
-    require(not store.media or trained.vision, f"{store.folder} has images, and the model no vision tower: use text.")
-    return store
-
-
 def _output(config: EvaluateConfig, trained: Trained) -> Path:
     """Never inside a checkpoint, which may be pruned, or an export, which may be published."""
     saved = (trained.checkpoint.path if trained.checkpoint else trained.folder).resolve()
     in_run = saved.parent.name == "checkpoints" and trained.checkpoint
     default = saved.parents[1] / "evaluations" / saved.name if in_run else Path(f"{saved}-evaluation")
     output = Path(config.output or default).expanduser()
-    try:
+    with writing(output):
         output.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=output).close()
-    except OSError as error:
-        raise UserError(f"{output} cannot be written ({error.strerror}): set another output=.") from None
     return output

@@ -17,6 +17,8 @@ from k3train.parallel.mesh import Mesh
 from k3train.train.batches import Reader, micro_batches
 from k3train.train.encoder import encoded
 
+CPU_SEGMENT = 4096  # tokens at a time; more are slower there, since each large tensor is paged in afresh
+
 
 class Scored(NamedTuple):
     rows: range
@@ -27,11 +29,15 @@ class Scored(NamedTuple):
 
 def scored(trained: Trained, read: Reader, count: int, length: int) -> Iterator[Scored]:
     """The first `count` rows of `read`, a micro-batch at a time."""
-    together = max(SEGMENT // length, 1)
+    together = max(_segment(trained) // length, 1)
     for start in range(0, count, together):
         batch = read(rows := range(start, min(start + together, count)))
         losses, correct = _score(trained, batch)
         yield Scored(rows, batch, *(x.view(-1, length).cpu().numpy() for x in (losses.double(), correct)))
+
+
+def _segment(trained: Trained) -> int:
+    return CPU_SEGMENT if trained.device.type == "cpu" else SEGMENT
 
 
 @torch.no_grad()
@@ -39,7 +45,7 @@ def _score(trained: Trained, batch: Batch) -> tuple[Tensor, Tensor]:
     model, mesh, rows = trained.model, Mesh.alone(trained.device), len(batch.tokens)
     (micro,) = micro_batches(lambda _: batch, rows, rows, mesh, cp=1)
     tokens, labels, packing = micro.arguments(micro.columns.to(mesh.device))
-    policy = f"segment:{SEGMENT}" if len(tokens) > SEGMENT else "keep"
+    policy = f"segment:{_segment(trained)}" if len(tokens) > _segment(trained) else "keep"
     with encoded(trained.vision, [micro], mesh, RunConfig()) as (visual,), activation_policy([model], policy):
         features = model.before_head(model.residuals(tokens, packing, visual))[0]
     chunk = max((CPU_LOGITS if features.is_cpu else GPU_LOGITS) // len(model.head), 1)

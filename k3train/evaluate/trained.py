@@ -1,6 +1,5 @@
 """Opens a run or an exported folder for inference. Each part is read when it is first asked for."""
 
-import json
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,14 +8,12 @@ from k3train.config.model import ModelConfig
 from k3train.config.recipe import Recipe
 from k3train.config.trained import TrainedConfig
 from k3train.data.config import Stage
-from k3train.data.curriculum import Curriculum
 from k3train.data.prepare.tokenizer_files import JSON_FILE, TIKTOKEN_FILE
 from k3train.data.store import TokenStore
-from k3train.data.vocabulary import Vocabulary
-from k3train.errors import require
+from k3train.errors import UserError, require
 from k3train.model.counts import count
 from k3train.model.moe import RoutedExperts
-from k3train.model.pretrained import Part, filled, released_config, released_weights
+from k3train.model.pretrained import Part, filled, released_config, released_setting, released_weights
 from k3train.model.released import CONFIG
 from k3train.model.stack import K3
 from k3train.model.vision import Vision
@@ -25,7 +22,8 @@ from k3train.ops.mx import FP4, rounded
 from k3train.parallel.mesh import pick_device
 from k3train.plan.machines import GIB, compute_dtype, this_machine
 from k3train.train.checkpoint import open_checkpoint
-from k3train.train.saved_weights import longest_row, saved_config, saved_recipe, saved_store, saved_weights
+from k3train.train.saved_tokenizer import released_tokenizer, saved_tokenizer
+from k3train.train.saved_weights import longest_row, saved_config, saved_recipe, saved_stage, saved_store, saved_weights
 
 if TYPE_CHECKING:
     from k3train.data.prepare.tokenizer import Tokenizer
@@ -71,15 +69,14 @@ class Trained:
     @cached_property
     def stage(self) -> Stage | None:
         """The one in which the checkpoint was saved."""
-        if not (self.checkpoint and self.recipe):
-            return None
-        curriculum = Curriculum(self.recipe.curriculum.stages)
-        return curriculum.stages[curriculum.stage_index(self.checkpoint.step)]
+        return saved_stage(self.checkpoint) if self.checkpoint else None
 
     @cached_property
     def longest_row(self) -> int | None:
         """The longest that the model was trained on, where that is known."""
-        return longest_row(self.checkpoint) if self.checkpoint else self._released("max_position_embeddings")
+        if self.checkpoint:
+            return longest_row(self.checkpoint)
+        return released_setting(self.folder, "max_position_embeddings")
 
     @cached_property
     def store(self) -> TokenStore | None:
@@ -88,22 +85,12 @@ class Trained:
 
     @cached_property
     def tokenizer(self) -> "Tokenizer":
-        from k3train.data.prepare.tokenizer import Tokenizer
-
-        if self.store:
-            return Tokenizer(self.store.folder / "tokenizer", self.store.end_of_text)
-        found = (self.folder / JSON_FILE).exists() or (self.folder / TIKTOKEN_FILE).exists()
-        require(found, f"{self.folder} has no tokeniser: copy its {JSON_FILE} or {TIKTOKEN_FILE} there.")
-        return Tokenizer(self.folder, self._released("eos_token_id"))
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return (self.store or self.tokenizer).vocabulary
+        if self.checkpoint:
+            return saved_tokenizer(self.checkpoint, self.settings.store).load()
+        if saved := released_tokenizer(self.folder):
+            return saved.load()
+        raise UserError(f"{self.folder} has no tokeniser: copy its {JSON_FILE} or {TIKTOKEN_FILE} there.")
 
     def _filled(self, part: Part) -> Part:
         read = partial(saved_weights, self.checkpoint) if self.checkpoint else partial(released_weights, self.folder)
         return filled(part, read, self.dtype, self.device).eval().requires_grad_(False)
-
-    def _released(self, key: str) -> int | None:
-        released = json.loads((self.folder / CONFIG).read_bytes())
-        return released.get("text_config", released).get(key)

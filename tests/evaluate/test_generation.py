@@ -1,5 +1,6 @@
 """Decoding on the cache against the whole forward pass, sampling, and the command."""
 
+import shutil
 from functools import cache
 from itertools import pairwise
 
@@ -133,6 +134,18 @@ def test_the_command(run, tmp_path, capsys):
     assert first == text(f"prompt_file={file}", "chunk=3") != text(f"prompt={prompt}", "seed=1")
     export.main([f"run.dir={run}", f"output={tmp_path / 'export'}"])
     assert text("temperature=0") == text("temperature=0", folder=tmp_path / "export") != "\n"
+
+
+def test_a_run_writes_the_same_text_once_its_store_is_gone(corpus, tmp_path, capsys):
+    data = f"data.path={corpus}", f"data.cache={tmp_path / 'cache'}", "data.tokenizer=bpe:270"
+    pretrain(tiny(*data, f"run.dir={tmp_path / 'run'}", "model.layers=2", "run.stop_step=1"))
+    arguments = [f"run.dir={tmp_path / 'run'}", "prompt=the", "tokens=8"]
+    capsys.readouterr()
+    generate.main(arguments)
+    before = capsys.readouterr().out
+    shutil.rmtree(tmp_path / "cache")
+    generate.main(arguments)
+    assert capsys.readouterr().out == before
 
 
 def test_a_terminal_gets_no_control_characters(run, capsys, monkeypatch):

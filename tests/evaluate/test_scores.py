@@ -134,7 +134,7 @@ def test_a_long_row_goes_in_pieces_with_the_same_result_and_never_holds_all_its_
     assert np.array_equal(
         whole.correct[0, : len(logits)], logits.argmax(1).numpy() == whole.batch.labels[0, : len(logits)]
     )
-    monkeypatch.setattr(scoring, "SEGMENT", 100)
+    monkeypatch.setattr(scoring, "CPU_SEGMENT", 100)
     monkeypatch.setattr(scoring, "CPU_LOGITS", 64 * 320)
     with Logits():
         pieces = score()
@@ -154,7 +154,7 @@ def test_an_answer_is_right_only_if_each_of_its_tokens_is_and_counts_at_its_dept
 
     def score(model, batch):
         correct = torch.zeros(batch.labels.shape, dtype=torch.bool)
-        for row, (_, answers, evidence) in zip(correct, samples, strict=True):
+        for row, (_, answers, evidence) in zip(correct, samples[-len(correct) :], strict=True):
             for number, ((start, stop), place) in enumerate(zip(answers, evidence, strict=True)):
                 row[start - 1 : stop - 1] = True
                 row[(start - 1, stop - 2)[number % 2]] = bool(2 * place >= answers[0, 0] - 1)
@@ -162,7 +162,7 @@ def test_an_answer_is_right_only_if_each_of_its_tokens_is_and_counts_at_its_dept
 
     monkeypatch.setattr(scoring, "_score", score)
     watched = SimpleNamespace(sample=sample, vocabulary=tasks.vocabulary)
-    asked, right = retrieval.retrieval(None, watched, task, 2048, 4 * 2048, depths=4)
+    asked, right = retrieval.retrieval(trained, watched, task, 2048, 4 * 2048, depths=4)
     assert asked.sum() == sum(len(sample.answers) for sample in samples)
     assert asked.all() or task not in ("needles", "recall")
     assert right.tolist() == [0, 0, *asked[2:]]
@@ -176,6 +176,18 @@ def test_an_export_scores_as_its_run_does_on_the_store_or_on_documents(run, trai
     assert evaluated(exported, output, *documents, *settings)["sources"] == on_store["sources"]
 
 
+def test_the_corpus_that_a_run_split_for_itself_may_be_named_again(texts, tmp_path):
+    data = f"data.path={texts[0]}", "data.filters=[]"
+    pretrain(tiny(f"run.dir={tmp_path}", "run.stop_step=1", *data, *MODEL))
+    same_split = *data, "data.held_out_tokens=200"  # another store, which holds out a part of the same text
+    assert evaluated(tmp_path, tmp_path / "evaluations/step-1", *same_split)["held_out"]["tokens"]
+
+
+def test_earlier_scores_are_kept_unless_they_are_the_same(run, tmp_path):
+    first, *_ = (evaluated(run, tmp_path, f"output={tmp_path}", "tasks=[]", f"length={n}") for n in (16, 32, 32))
+    assert [json.loads(file.read_text()) for file in tmp_path.glob("scores-*.json")] == [first]
+
+
 def test_mistakes_are_named_before_anything_is_written(run, exported, texts, tmp_path):
     bare = shutil.copytree(exported, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     cases = {
@@ -184,6 +196,7 @@ def test_mistakes_are_named_before_anything_is_written(run, exported, texts, tmp
         "has no tokeniser": (bare, f"data.held_out_path={texts[1]}"),
         "other tokens than the model's": (run, f"data.path={prepared(texts[0]).folder}"),
         "holds no text out": (run, f"data.path={texts[0]}", "data.held_out_tokens=0"),
+        "that this run had for training": (run, f"data.path={texts[0]}", "data.filters=[]"),
         "model's own tokeniser": (run, "data.tokenizer=bpe:400"),
         "has no checkpoint": (tmp_path,),
         "lengths=64 is out of range": (run, "lengths=[64]"),
@@ -209,7 +222,7 @@ def test_several_ranks_and_weights_that_do_not_fit_are_refused(run, tmp_path, mo
 def test_numbers_stop_growing_with_the_row(trained, task):
     for length in (16_384, 65_536, 262_144):
         tokens = Tasks(trained.store, "held_out").sample(task, length, np.random.default_rng(0)).tokens
-        questions = trained.vocabulary.decode(tokens[-100:])
+        questions = trained.tokenizer.vocabulary.decode(tokens[-100:])
         assert max(map(len, re.findall(rb"\d+", questions[questions.index(b" ") :]))) == 3
 
 
