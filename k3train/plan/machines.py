@@ -1,6 +1,8 @@
 """What one rank runs on. The GPUs' figures are from their data sheets."""
 
 import os
+import pathlib
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,6 +14,7 @@ from k3train.ops.dispatch import Path
 GIB = 2**30
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
 NODE = 8  # GPUs that NVLink joins
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # in versions 2 and 1 of control groups
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,20 @@ def compute_dtype(precision: str, on_gpu: bool) -> torch.dtype:
 
 def this_machine(device: torch.device) -> Machine:
     """Its whole memory, not what is free, and always an H100's speeds: a choice made for it must repeat."""
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    host = host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if device.type == "cpu":
         return replace(H100, name="CPU process", memory=host, host_memory=0)
     card = torch.cuda.get_device_properties(device)
     return replace(H100, name=card.name, memory=card.total_memory, host_memory=host)
+
+
+def host_memory(root: pathlib.Path = pathlib.Path("/")) -> int:
+    """The machine's, unless a container or a Slurm job has less. Such a limit is on a control group or one above it."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    groups = root / "proc/self/cgroup"
+    for _, kind, group in (line.split(":", 2) for line in groups.read_text().splitlines()) if groups.exists() else ():
+        own = pathlib.Path(group.lstrip("/"))
+        for folder in (own, *own.parents) if kind in LIMIT_FILES else ():
+            with suppress(OSError, ValueError):  # it has no limit, or is hidden from the container
+                limits.append(int((root / "sys/fs/cgroup" / kind / folder / LIMIT_FILES[kind]).read_text()))
+    return min(limits)

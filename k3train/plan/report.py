@@ -18,6 +18,7 @@ from k3train.plan.machines import GIB, Machine, gpu_named
 from k3train.plan.memory import Memory
 from k3train.plan.search import best_layouts, run_seconds
 from k3train.plan.speed import Traffic
+from k3train.units import duration
 
 CAVEAT = (
     "Memory, traffic and times are estimates, with each row one document. They have been checked on one H100 only: "
@@ -66,13 +67,6 @@ def settings(parallel: ParallelConfig) -> str:
     cp = parallel.cp[0] if len(set(parallel.cp)) == 1 else str(parallel.cp).replace(" ", "")
     sizes = {name: getattr(parallel, name) for name in ("pp", "interleave", "ep", "shard")} | {"cp": cp}
     return " ".join(f"parallel.{name}={size}" for name, size in sizes.items())
-
-
-def duration(seconds: float) -> str:
-    for size, unit in ((86_400, "days"), (3600, "hours"), (60, "minutes")):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.1f} {unit}"
-    return f"{seconds:.3g} s"
 
 
 def _totals(recipe: Recipe) -> list[str]:

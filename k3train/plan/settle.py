@@ -66,7 +66,7 @@ def _require_room_for_stages(recipe: Recipe, plans: list[Plan], machine: Machine
     edges = Curriculum(recipe.curriculum.stages).steps_before
     for index, plan in enumerate(plans):
         doubt = 0 if machine.kernels else (plan.memory.activations + plan.memory.working) / 2
-        to_come = max(edges[index], done) < min(edges[index + 1], recipe.run.stop_step or edges[-1])
+        to_come = max(edges[index], done) < min(edges[index + 1], recipe.last_step)
         if to_come and (plan.memory.total - doubt > machine.memory or plan.host_load > 1):
             stop = f", or end before it with run.stop_step={edges[index]}" * (edges[index] > done)
             raise UserError(

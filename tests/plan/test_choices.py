@@ -12,7 +12,7 @@ from k3train.errors import UserError
 from k3train.launch.plan import main
 from k3train.plan import report
 from k3train.plan.choose import Planner
-from k3train.plan.machines import GIB, H100, this_machine
+from k3train.plan.machines import GIB, H100, host_memory, this_machine
 from k3train.plan.settle import settled
 from k3train.train import setup
 from k3train.train.loop import pretrain
@@ -39,6 +39,22 @@ def test_less_memory_gets_a_smaller_micro_batch_and_then_leaner_policies():
     plans = [Planner.of(replace(recipe, run=run), 1, H100).plans() for run in runs]
     assert [first.option.work.tokens for first, _ in plans[:2]] == [65_536, 32_768]
     assert [re.split("[:+]", last.option.work.activations)[0] for _, last in plans] == ["keep", "recompute", "segment"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "limits"),
+    [
+        ("0::/job/step\n", {"job/step/memory.max": "max", "job/memory.max": "4096"}),
+        ("5:cpu:/docker/a\n4:memory:/docker/a\n0::/\n", {"memory/memory.limit_in_bytes": "4096"}),
+    ],
+)
+def test_a_job_has_only_the_memory_of_its_control_group(tmp_path, groups, limits):
+    assert host_memory(tmp_path) > GIB
+    files = {"proc/self/cgroup": groups} | {f"sys/fs/cgroup/{name}": f"{text}\n" for name, text in limits.items()}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert host_memory(tmp_path) == 4096
 
 
 def test_what_is_set_stays():
