@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from k3train.errors import require
+from k3train.errors import require, require_choice, require_within
 
 
 @dataclass
@@ -28,8 +28,8 @@ class FitConfig:
     """The number of bootstrap fits."""
 
     def __post_init__(self) -> None:
-        require(self.outliers in ("drop", "keep"), f"outliers={self.outliers} is not known: use drop or keep.")
-        require(200 <= self.draws <= 20_000, f"draws={self.draws} is out of range: use 200 to 20000.")
+        require_choice("outliers", self.outliers, "drop", "keep")
+        require_within("draws", self.draws, 200, 20_000)
         for budget in self.budgets:
             require(1 <= budget < 1e40, f"budgets holds {budget}: give FLOPs, as in budgets=[1e18,1e21].")
         for run in self.forecast:

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -41,7 +42,8 @@ class Run:
         return self.cells.get("variant") or "all"
 
     def among(self, names: list[str]) -> bool:
-        return self.name in names or str(self.line) in names
+        """By its name or its line. Where names are numbers, a number is a name."""
+        return self.name in names or (str(self.line) in names and not self.name.isdecimal())
 
 
 def read_runs(path: Path) -> list[Run]:
@@ -70,7 +72,7 @@ def _rows(text: str, path: Path) -> dict[int, dict[str, str]]:
         )
     twice = [name for name in header if name and header.count(name) > 1]
     require(not twice, f"{path} has more than one column named {min(twice, default='')}: rename or remove one.")
-    rows = {}
+    rows, labels = {}, {}
     for row in reader:
         row = [normalize("NFKC", cell).strip() for cell in row]
         require(
@@ -79,10 +81,11 @@ def _rows(text: str, path: Path) -> dict[int, dict[str, str]]:
         )
         cells = {name: cell for name, cell in zip(header, row + [""] * len(header), strict=False) if name}
         # Blank rows, notes and a repeated header hold no number where a run has them.
-        numbers = sum(bool(re.match(r"\W*\d", cells[name])) for name in NEEDED)
-        if numbers and row[0].lower().rstrip(":") not in SUMMARIES:
-            rows[reader.line_num] = cells
-    return rows
+        if any(re.match(r"\W*\d", cells[name]) for name in NEEDED):
+            rows[reader.line_num], labels[reader.line_num] = cells, row[0].lower().rstrip(":")
+    # A variant, as of pooling, may well be called mean or sum. It has several runs, and a summary is one row.
+    variants = {label for label, count in Counter(labels.values()).items() if count > 1 and header[0] == "variant"}
+    return {line: cells for line, cells in rows.items() if labels[line] not in SUMMARIES or labels[line] in variants}
 
 
 def _run(line: int, cells: dict[str, str], decimal: str, place: str) -> Run:

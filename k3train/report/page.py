@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from k3train.data.prepare.page import document, table
-from k3train.errors import UserError
+from k3train.files import writing
 
 STYLE = """
 h1 { margin-bottom: .3em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin: 1.6em 0 .3em }
@@ -60,8 +60,6 @@ def show(sections: list[Section]) -> None:
 
 
 def write(file: Path, content: str | bytes) -> None:
-    try:
+    with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
-    except OSError as error:
-        raise UserError(f"{file} cannot be written ({error.strerror}): set another output=.") from None

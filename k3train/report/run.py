@@ -12,6 +12,7 @@ from k3train.plots import COLOURS, GREY, inline, label, legend, panels, short
 from k3train.report.config import ReportConfig
 from k3train.report.history import History, read_history, stage_starts, thinned
 from k3train.report.page import Section, html_page
+from k3train.units import duration
 
 if TYPE_CHECKING:
     from k3train.report.depth import Depth
@@ -27,7 +28,6 @@ TITLES = {
     "mtp_loss": "Multi-token prediction loss",
     "vision_grad_norm": "Vision gradient norm",
 }
-DURATIONS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 SCALES = {"mfu": 100, "peak_memory": 2**-30}
 SHOWN_ELSEWHERE = ("step", "stage", "tokens", "seq_len", "loss", "val_loss", "val_bpb")
 
@@ -51,8 +51,7 @@ def run_page(config: ReportConfig) -> str:
 def _summary(history: History) -> str:
     seconds = np.nansum(np.diff(history["tokens"], prepend=0) / history["tokens_per_s"])
     text = f"{history['step'][-1]:,.0f} steps and {short(history['tokens'][-1])} tokens, "
-    unit, size = next((unit, size) for unit, size in DURATIONS.items() if seconds >= 2 * size or size == 1)
-    text += f"in about {seconds / size:.0f} {unit} of training."
+    text += f"in about {duration(seconds)} of training."
     if scored := _last(history, "val_loss", slice(None)):
         text += f" The last held-out loss is {scored}, or {_last(history, 'val_bpb', slice(None))} bits per byte."
     if len(bad := history["step"][np.isnan(history["grad_norm"])]):

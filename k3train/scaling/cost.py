@@ -1,16 +1,15 @@
 """What a sweep is about to spend."""
 
 from collections.abc import Sequence
-from datetime import timedelta
 from itertools import groupby
 
 from k3train.model.counts import count
+from k3train.plan.machines import H100
 from k3train.scaling.grid import Ladder
 from k3train.scaling.records import result
-from k3train.train.peak import DENSE_BF16_TFLOPS
-from k3train.units import short
+from k3train.units import duration, short
 
-MFU = 0.15
+MFU = 0.15  # a guess for small models
 
 
 def still_to_do(ladder: Ladder) -> tuple[int, float]:
@@ -32,7 +31,7 @@ def cost(ladders: Sequence[Ladder], forecast_flops: float) -> str:
         rows.append((*size, f"{short(max(point.tokens for point in points))} tokens", f"{steps:,}", f"{flops:.2e}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
-    time = timedelta(seconds=round(total / (MFU * DENSE_BF16_TFLOPS["H100"] * 1e12)))
+    seconds = total / (MFU * H100.flops)
     larger = f", {forecast_flops:.2e} of them to check the forecast" * bool(forecast_flops)
-    long = f" One H100 at {MFU:.0%} MFU would take {time}." * (time >= timedelta(minutes=1))
+    long = f" One H100 at {MFU:.0%} MFU would take {duration(seconds)}." * (seconds >= 60)
     return "\n".join([*lines, f"To spend: {total:.2e} FLOPs{larger}.{long}"])

@@ -71,20 +71,20 @@ def _train(point: Point, ranks: int) -> Record:
         raise
     require(reached_end(point.recipe), "It was asked to stop, and has saved.")
     rows = _metrics(point)
-    if diverged(rows):
+    if diverged(rows, from_scratch=not point.recipe.run.init_from):
         return {"status": "diverged"}
     return {"status": "finished", "loss": rows[-1]["val_loss"], "bpb": rows[-1]["val_bpb"]}
 
 
-def diverged(rows: list[Record]) -> bool:
-    """Whether a run ended no better than it began, or well above the best tenth of its last stage."""
+def diverged(rows: list[Record], from_scratch: bool = True) -> bool:
+    """Whether a run ended no better than random weights, or well above the best tenth of its last stage."""
     first, last = rows[0], rows[-1]
     if first["loss"] is None or last["val_loss"] is None:  # not finite
         return True
     losses = [row["loss"] for row in rows if row["stage"] == last["stage"] and row["loss"] is not None]
     size = max(len(losses) // 10, 10)
     means = [fmean(losses[end - size : end]) for end in range(len(losses), size - 1, -size)] or [0.0]
-    return last["val_loss"] >= first["loss"] or means[0] > RELAPSE * min(means)
+    return (from_scratch and last["val_loss"] >= first["loss"]) or means[0] > RELAPSE * min(means)
 
 
 def _metrics(point: Point) -> list[Record]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from k3train.data import Curriculum, Loader, TokenStore, prepare_store, supply
 from k3train.errors import UserError, require
+from k3train.files import writing
 from k3train.fitting.config import FitConfig
 from k3train.report.sweep import publish
 from k3train.scaling import records
@@ -37,10 +38,8 @@ def sweep(config: SweepConfig) -> None:
     print(cost(ladders, sum(point.flops for point in larger if not records.result(point))), flush=True)
     if not launcher:
         return
-    try:
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"output={folder} cannot be written ({error.strerror}): set another.") from None
     fit = FitConfig(runs=str(folder), output=str(folder), baseline=config.baseline)
     with records.locked(folder / ".lock", wait=False), closing(launcher):
         records.write(folder / records.MANIFEST, manifest)

@@ -115,6 +115,7 @@ def test_divergence_is_told_from_a_spike_that_healed():
     falling = np.linspace(5, 2, 100).tolist()
     assert not diverged(run([*falling, *[4] * 20, None, *[2] * 50], 2.1))
     assert diverged(run([*falling, *[4] * 20], 4)) and diverged(run(falling, None)) and diverged(run([5, 6], 7))
+    assert not diverged(run([1.9, 2.1], 2), from_scratch=False)  # trained weights, and an easy first batch
 
 
 def test_a_planted_law_is_recovered_and_its_forecast_precedes_the_run(corpus, tmp_path, monkeypatch, capsys):

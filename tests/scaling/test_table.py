@@ -37,6 +37,13 @@ def test_a_number_reads_back_in_any_locale(value, marks, form):
     assert _number(text.translate(str.maketrans(",.", marks)), marks[1]) == abs(float(text.replace(",", "")))
 
 
+def test_no_run_is_taken_for_a_summary_or_for_another_by_its_name(tmp_path):
+    rows = "".join(f"{variant},{name},1e6,1e7,2\n" for name, variant in enumerate(["mean", "mean", "max", "Total"], 1))
+    runs = read(tmp_path, f"variant,name,params,tokens,loss\n{rows}")
+    assert [run.variant for run in runs] == ["mean", "mean", "max"]
+    assert [run.name for run in runs if run.among(["2"])] == ["2"]
+
+
 def test_runs_without_a_loss_are_kept_with_the_reason(tmp_path):
     losses = ["", "nan", "inf", "#DIV/0!"]
     text = "params,tokens,loss,status\n" + "".join(f"1e6,1e7,{loss},\n" for loss in losses) + "1e6,1e7,2,Failed\n"
