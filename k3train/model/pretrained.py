@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from k3train.config.model import ModelConfig
@@ -20,7 +20,7 @@ from k3train.model.packing import Packing
 from k3train.model.released import CONFIG, INDEX, LANGUAGE, Released, layout, read_config
 from k3train.model.released_vision import PLACEHOLDER
 from k3train.model.stack import K3, VISUAL
-from k3train.model.stored import Piece, Stored, mapped
+from k3train.model.stored import Piece, Stored
 from k3train.model.vision import Vision
 from k3train.model.weights import install
 from k3train.ops.linear import linear
@@ -128,7 +128,7 @@ class _Files:
     """The folder's safetensors files. Only the last few stay mapped."""
 
     def __init__(self, folder: Path) -> None:
-        self.open = lru_cache(maxsize=2)(lambda file: mapped(folder / file))
+        self.open = lru_cache(maxsize=2)(lambda file: _mapped(folder / file))
         if (folder / INDEX).exists():
             files = _read_json(folder / INDEX).get("weight_map", {})
         else:
@@ -154,6 +154,14 @@ class _Files:
             tensor = tensor[: shape[0]]  # the release pads it with zeros
         require(tensor.shape == shape, f"{name} has shape {list(tensor.shape)}, but {CONFIG} calls for {list(shape)}.")
         return tensor.view(-1)[offset:]
+
+
+def _mapped(path: Path) -> safe_open:
+    """Its tensors are views of the file, so only the elements that are used come off the disk."""
+    try:
+        return safe_open(path, "pt")
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} cannot be read ({error}): copy or download it again.") from None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

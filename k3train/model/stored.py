@@ -1,14 +1,12 @@
 """A model's weights on disk, read a part at a time: the same from a checkpoint as from a released folder."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from k3train.config.model import ModelConfig
-from k3train.errors import UserError, require
+from k3train.errors import require
 
 
 class Piece(NamedTuple):
@@ -33,11 +31,3 @@ class Stored(NamedTuple):
                 flat[first - start : last - start].copy_(piece.read()[first - piece.start : last - piece.start])
                 filled += last - first
         require(filled == len(flat), f"The files do not hold the whole of {name}: restore them.")
-
-
-def mapped(path: Path) -> safe_open:
-    """Its tensors are views of the file, so only the elements that are used come off the disk."""
-    try:
-        return safe_open(path, "pt")
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{path} cannot be read ({error}): copy or download it again.") from None

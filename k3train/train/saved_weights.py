@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+import torch
 from omegaconf import OmegaConf
 from torch import Tensor
 
@@ -15,9 +17,11 @@ from k3train.config.recipe import Recipe
 from k3train.data.config import Stage
 from k3train.data.curriculum import Curriculum
 from k3train.data.store import TokenStore, is_store
-from k3train.errors import require
-from k3train.model.stored import Piece, Stored, mapped
+from k3train.errors import UserError, require
+from k3train.model.stored import Piece, Stored
 from k3train.train.checkpoint import Checkpoint
+
+DTYPES = {"F32": "<f4", "F64": "<f8"}  # of masters and router biases
 
 
 def saved_recipe(checkpoint: Checkpoint) -> Recipe:
@@ -50,19 +54,25 @@ def saved_store(checkpoint: Checkpoint, moved_to: str | None, otherwise: str = "
 
 
 def saved_weights(checkpoint: Checkpoint) -> Stored:
-    """Each file's header says where its shards belong."""
+    """Each file's header says where its shards belong. It is read once: safetensors would parse it for each mapping."""
     pieces = defaultdict(list)
     for path in checkpoint.path.glob("*.safetensors"):
-        file = mapped(path)
-        for name, shard in json.loads(file.metadata()["DCP_SHARDING_INFO"]).items():
+        with path.open("rb") as file:
+            header, body = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+        for name, shard in json.loads(header["__metadata__"]["DCP_SHARDING_INFO"]).items():
             if name.startswith("model."):
-                rows, *row_shape = file.get_slice(name).get_shape()
+                (rows, *row_shape), dtype = header[name]["shape"], DTYPES[header[name]["dtype"]]
                 first_row, width = shard["saved_offsets"][0], math.prod(row_shape)
-                piece = Piece(first_row * width, rows * width, partial(_elements, path, name))
-                pieces[name.removeprefix("model.")].append(piece)
+                read = partial(_elements, path, dtype, body + header[name]["data_offsets"][0], rows * width)
+                pieces[name.removeprefix("model.")].append(Piece(first_row * width, rows * width, read))
     return Stored(saved_config(checkpoint), pieces)
 
 
-def _elements(path: Path, name: str) -> Tensor:
+def _elements(path: Path, dtype: str, offset: int, count: int) -> Tensor:
     """Mapped anew for each read, so that what has been read does not stay in this process's memory."""
-    return mapped(path).get_tensor(name).view(-1)
+    try:
+        return torch.from_numpy(np.memmap(path, dtype, "c", offset, count))
+    except FileNotFoundError:
+        raise UserError(
+            f"{path.parent} was pruned meanwhile: take a step that stays, such as a stage's last."
+        ) from None

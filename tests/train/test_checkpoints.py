@@ -121,7 +121,7 @@ def test_metrics_outlive_an_editor_and_whatever_a_crash_leaves_after_them(recipe
     edited = b"\xef\xbb\xbf" + (file := tmp_path / "metrics.jsonl").read_bytes().replace(b"\n", b"\r\n\r\n", 1)
     file.write_bytes(edited + b"\0\0\0\n")
     pretrain(recipe("run.stop_step=3"))
-    assert json.loads(file.read_bytes().removeprefix(edited))["step"] == 3
+    assert file.read_bytes().startswith(edited) and json.loads(file.read_bytes()[len(edited) :])["step"] == 3
 
 
 def test_a_closed_pipe_does_not_end_the_run(recipe, tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ from k3train.train.checkpoint import open_checkpoint
 from k3train.train.export import write_weights
 from k3train.train.init_from import check_initial, load_initial
 from k3train.train.loop import pretrain
+from k3train.train.saved_weights import saved_weights
 from k3train.train.setup import prepared
 from k3train.train.trainer import Trainer
 from tests.ranks import on_ranks
@@ -150,6 +151,13 @@ def test_a_run_keeps_its_tokeniser_and_lends_its_weights_to_no_other(corpus, run
 def test_a_checkpoint_with_no_copy_takes_the_tokeniser_of_its_store(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert (exported("tests/train/runs/version-1", tmp_path) / "tokenizer.json").exists()
+
+
+def test_a_checkpoint_that_is_pruned_in_mid_read_is_named(run, tmp_path):
+    stored = saved_weights(open_checkpoint(shutil.copytree(run / "checkpoints/step-1", tmp_path / "step-1")))
+    shutil.rmtree(tmp_path / "step-1")
+    with pytest.raises(UserError, match="step-1 was pruned"):
+        stored.fill(torch.zeros(1), "head")
 
 
 def test_a_store_that_has_moved(run, tmp_path):
