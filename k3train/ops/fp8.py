@@ -4,11 +4,18 @@ That is a scale for each token and each output channel; in a weight's gradient, 
 It is a way of running the kernels, and is measured against the exact references.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from k3train.ops.dispatch import in_fp8
+
+Quantised = tuple[Tensor, Tensor]  # codes and scales
+
+FROM = 1024  # channels; on narrower dense matrices, quantising costs more than it saves
 LARGEST, SMALLEST_PEAK = tl.constexpr(448.0), tl.constexpr(1e-30)
 HEIGHT, WIDTH = tl.constexpr(128), tl.constexpr(64)  # of a tile that is transposed
 TALL = tl.constexpr(4)  # tiles whose peaks one program finds
@@ -19,36 +26,51 @@ def is_large(rows: int, columns: int) -> bool:
     return rows * columns >= 1500 * (rows + columns)
 
 
-def quantise(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Contiguous E4M3 [..., rows, columns] and fp32 scales [..., rows] from a matrix or a stack, transposed or not."""
-    if x.stride(-1) != 1:
-        return quantise_columns(x.mT)
-    rows, codes, scales = x.flatten(0, -2), *_results(x, x.shape)
-    width = min(triton.next_power_of_2(x.shape[-1]), 8192)
-    height = max(4096 // width, 1)
-    _quantise[(triton.cdiv(len(rows), height),)](rows, codes, scales, *rows.shape, rows.stride(0), height, width)
+def suits(weight: Tensor) -> bool:
+    """Whether this dense matrix's product is to run in fp8."""
+    return in_fp8() and all(size >= FROM and size % 16 == 0 for size in weight.shape)
+
+
+def quantise(*parts: Tensor) -> Quantised:
+    """Contiguous E4M3 [..., rows, columns] and fp32 scales [..., rows] from a matrix or a stack, transposed or not.
+
+    Several are joined side by side on the way.
+    """
+    if parts[0].stride(-1) != 1:
+        return quantise_columns(*(part.mT for part in parts))
+    widths, parts_in_rows = tuple(part.shape[-1] for part in parts), tuple(part.flatten(0, -2) for part in parts)
+    codes, scales = _results(parts[0], (*parts[0].shape[:-1], sum(widths)))
+    fronts = tuple(min(triton.next_power_of_2(width), 8192) for width in widths)
+    height, strides = max(4096 // max(fronts), 1), tuple(part.stride(0) for part in parts_in_rows)
+    _quantise[(triton.cdiv(scales.numel(), height),)](
+        parts_in_rows, codes, scales, scales.numel(), sum(widths), widths, strides, fronts, height
+    )
     return codes, scales
 
 
-def quantise_columns(x: Tensor, index: Tensor | None = None, used: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`quantise(x[..., index, :].mT)`. `used` [1] bounds the rows that hold anything, in tiles of 128."""
-    *matrices, rows, columns = x.shape
-    rows, stack = rows if index is None else len(index), x if matrices else x[None]
-    codes, scales = _results(x, (*matrices, columns, rows))
-    peaks, down, across = torch.zeros_like(scales), triton.cdiv(rows, HEIGHT.value), triton.cdiv(columns, WIDTH.value)
-    source = stack, index, used, rows, columns, *stack.stride()[:2]
-    _column_peaks[(triton.cdiv(down, TALL.value) * across, len(stack))](peaks, *source)
-    _transpose[(down * across, len(stack))](codes, scales, peaks, *source)
+def quantise_columns(*parts: Tensor, index: Tensor | None = None, used: Tensor | None = None) -> Quantised:
+    """`quantise` of each `part[..., index, :].mT`. `used` [1] bounds the rows that hold anything, in tiles of 128."""
+    *matrices, _, columns = parts[0].shape
+    heights = [part.shape[-2] if index is None else len(index) for part in parts]
+    codes, scales = _results(parts[0], (*matrices, columns, sum(heights)))
+    peaks, across = torch.zeros_like(scales), triton.cdiv(columns, WIDTH.value)
+    stacks = [part if matrices else part[None] for part in parts]
+    sources = [(x, index, used, rows, columns, *x.stride()[:2]) for x, rows in zip(stacks, heights, strict=True)]
+    for source, rows in zip(sources, heights, strict=True):
+        _column_peaks[(triton.cdiv(rows, TALL.value * HEIGHT.value) * across, math.prod(matrices))](peaks, *source)
+    for source, own in zip(sources, codes.split(heights, -1), strict=True):
+        grid = triton.cdiv(own.shape[-1], HEIGHT.value) * across, math.prod(matrices)
+        _transpose[grid](own, sum(heights), scales, peaks, *source)
     return codes, scales
 
 
-def _results(x: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _results(x: Tensor, shape: tuple[int, ...]) -> Quantised:
     return x.new_empty(shape, dtype=torch.float8_e4m3fn), x.new_empty(shape[:-1], dtype=torch.float32)
 
 
-def product(x: tuple[Tensor, Tensor], weight: Tensor) -> Tensor:
-    """x @ weight.T in bf16, for a quantised x."""
-    (codes, scales), (weight_codes, weight_scales) = x, quantise(weight)
+def product(x: Quantised, weight: Quantised) -> Tensor:
+    """x @ weight.T in bf16."""
+    (codes, scales), (weight_codes, weight_scales) = x, weight
     return torch._scaled_mm(
         codes, weight_codes.T, scales[:, None], weight_scales[None], out_dtype=torch.bfloat16, use_fast_accum=True
     )
@@ -61,21 +83,40 @@ def _scale(peak: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["rows"])
 def _quantise(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor, columns: tl.tensor, stride: tl.tensor,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    parts: tl.tuple, codes: tl.tensor, scales: tl.tensor, rows: tl.tensor,
+    COLUMNS: tl.constexpr, WIDTHS: tl.constexpr, STRIDES: tl.constexpr, FRONTS: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, column = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    x, codes = x + row * stride + column, codes + row * columns + column
-    front = tl.load(x, (row < rows) & (column < columns), 0.0)  # often all of the row
-    peak = tl.max(tl.abs(front), 1, keep_dims=True).to(tl.float32)
-    for start in range(COLUMNS, columns, COLUMNS):
-        values = tl.load(x + start, (row < rows) & (start + column < columns), 0.0)
-        peak = tl.maximum(peak, tl.max(tl.abs(values), 1, keep_dims=True))
+    """The front of each part, which is often all of it, stays in registers. The rest is read twice."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    peak = tl.zeros([ROWS, 1], tl.float32)
+    fronts: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        fronts += (_read(parts[i] + row * STRIDES[i], row < rows, 0, WIDTHS[i], FRONTS[i]),)
+    for i in tl.static_range(len(parts)):
+        peak = tl.maximum(peak, tl.max(tl.abs(fronts[i]), 1, keep_dims=True))
+        for start in range(FRONTS[i], WIDTHS[i], FRONTS[i]):
+            values = _read(parts[i] + row * STRIDES[i], row < rows, start, WIDTHS[i], FRONTS[i])
+            peak = tl.maximum(peak, tl.max(tl.abs(values), 1, keep_dims=True))
     tl.store(scales + row, _scale(peak), row < rows)
-    tl.store(codes, front * (1 / _scale(peak)), (row < rows) & (column < columns))
-    for start in range(COLUMNS, columns, COLUMNS):
-        inside = (row < rows) & (start + column < columns)
-        tl.store(codes + start, tl.load(x + start, inside, eviction_policy="evict_first") * (1 / _scale(peak)), inside)
+    codes, unit = codes + row * COLUMNS, 1 / _scale(peak)
+    for i in tl.static_range(len(parts)):
+        _write(codes, fronts[i] * unit, row < rows, 0, WIDTHS[i])
+        for start in range(FRONTS[i], WIDTHS[i], FRONTS[i]):
+            values = _read(parts[i] + row * STRIDES[i], row < rows, start, WIDTHS[i], FRONTS[i])
+            _write(codes, values * unit, row < rows, start, WIDTHS[i])
+        codes += WIDTHS[i]
+
+
+@triton.jit
+def _read(x: tl.tensor, live: tl.tensor, start: tl.tensor, END: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    column = start + tl.arange(0, COUNT)[None, :]
+    return tl.load(x + column, live & (column < END), 0.0)
+
+
+@triton.jit
+def _write(x: tl.tensor, values: tl.tensor, live: tl.tensor, start: tl.tensor, END: tl.constexpr) -> None:
+    column = start + tl.arange(0, values.shape[1])[None, :]
+    tl.store(x + column, values, live & (column < END))
 
 
 @triton.jit
@@ -114,14 +155,14 @@ def _column_peaks(
 
 @triton.jit
 def _transpose(
-    codes: tl.tensor, scales: tl.tensor, peaks: tl.tensor,
+    codes: tl.tensor, codes_stride: tl.tensor, scales: tl.tensor, peaks: tl.tensor,
     x: tl.tensor, index: tl.tensor | None, used: tl.tensor | None,
     rows: tl.tensor, columns: tl.tensor, matrix_stride: tl.tensor, stride: tl.tensor,
 ) -> None:  # fmt: skip
     down, column, channel = _place(columns)
     scale, row = _scale(tl.load(peaks + channel, column < columns)), down * HEIGHT + tl.arange(0, HEIGHT)[None, :]
-    tl.store(scales + channel, scale, (column < columns) & (down == 0))
+    if down == 0:
+        tl.store(scales + channel, scale, column < columns)
     tile = _tile(x, index, used, rows, columns, matrix_stride, stride, down, column)
-    tl.store(
-        codes + channel[:, None] * rows + row, tile.T * (1 / scale)[:, None], (column < columns)[:, None] & (row < rows)
-    )
+    inside = (column < columns)[:, None] & (row < rows)
+    tl.store(codes + channel[:, None] * codes_stride + row, tile.T * (1 / scale)[:, None], inside)

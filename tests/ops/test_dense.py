@@ -38,9 +38,20 @@ def test_quantising_gives_each_row_its_own_scale(shape, transposed):
     assert relative_rms(codes.float(), x / scales[..., None]) < 2**-5  # three bits of mantissa
 
 
+@pytest.mark.parametrize(("rows", "widths"), [((3, 7), [300]), ((5,), [16, 9000, 1024]), ((70,), [144, 48])])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quantising_joins_its_parts(rows, widths, transposed, monkeypatch):
+    """With fp32 in place of E4M3, which the interpreter lacks."""
+    monkeypatch.setattr(torch, "float8_e4m3fn", torch.float32)
+    parts = [draw(*rows, width, scale=width).detach() for width in widths]
+    codes, scales = fp8.quantise(*(part.mT.contiguous().mT if transposed else part for part in parts))
+    torch.testing.assert_close(scales, torch.cat(parts, -1).abs().amax(-1).float() / 448)
+    torch.testing.assert_close(codes * scales[..., None], torch.cat(parts, -1).float())
+
+
 @needs_gpu
 def test_fp8_products():
-    inputs = {"x": draw(256, 1024), "weights": [draw(rows, 1024) for rows in (1024, 2048, 1024, 32)], "wide": 1}
+    inputs = {"x": draw(256, 1024), "weights": [draw(rows, 1024) for rows in (1024, 2048, 1024, 32, 28)], "wide": 1}
 
     def in_fp8(**given):
         with forced("fp8"):
@@ -84,6 +95,17 @@ def test_head_loss_in_chunks(path, vocab, monkeypatch):
     labels = torch.randint(vocab, (21,), dtype=torch.int32, device=DEVICE)
     labels[:3] = torch.tensor([-100, 0, vocab - 1])
     assert_matches(chunked, whole, {"x": draw(21, 32), "head": draw(vocab, 32, scale=0.2), "labels": labels})
+
+
+@needs_gpu
+def test_only_training_takes_its_logits_in_fp8():
+    x, head, labels = draw(256, 1024), draw(2048, 1024, scale=0.03), torch.arange(256, device=DEVICE)
+    exact = loss.head_loss(x, head, labels)
+    with forced("fp8"):
+        trained, scored = loss.head_loss(x, head, labels), torch.no_grad()(loss.head_loss)(x, head, labels)
+    assert scored == exact != trained and relative_rms(trained, exact) < 0.002
+    grads = (torch.autograd.grad(total, [x, head]) for total in (trained, exact))
+    assert all(relative_rms(*pair) < GRADIENT_LIMIT for pair in zip(*grads, strict=True))
 
 
 def test_logits_far_above_those_before_them():

@@ -7,6 +7,7 @@ from k3train.ops.dispatch import forced
 from k3train.ops.gates import situ_glu
 from k3train.ops.grads import attach_sum
 from k3train.ops.linear import linear
+from k3train.ops.partials import summed
 from tests.ops.compare import GPU, draw, relative_rms
 from tests.support import assert_close, copies, draw_documents, packed, tiny_trainer
 
@@ -29,3 +30,9 @@ def test_a_trainers_sums_are_those_of_the_references():
             trainer.gradients(packed([draw_documents(9, 15)], 24))
         sums.append(copies(trainer.engine.grads))
     assert_close(*sums, 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (700, 2, 19)])
+def test_partial_sums(shape):
+    partials = draw(*shape, dtype=torch.float32).detach()
+    assert relative_rms(summed(partials), partials.double().sum(0)) < 1e-6

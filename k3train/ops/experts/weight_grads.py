@@ -49,8 +49,8 @@ def _operands(x: Tensor, rows: Tensor, groups: Groups, tiling: Tiling, fp8: bool
     """Both sides and their scales. fp8 products want the summed axis contiguous, so both are then transposed."""
     if not fp8:
         return x, in_blocks(rows, tiling.step, tiling.columns), None, None
-    x, x_scales = quantise_columns(x, groups.token_of_row, groups.edges[-1:])
-    rows, row_scales = quantise_columns(rows, None, groups.edges[-1:])
+    x, x_scales = quantise_columns(x, index=groups.token_of_row, used=groups.edges[-1:])
+    rows, row_scales = quantise_columns(rows, used=groups.edges[-1:])
     return in_blocks(x, TILE.value, tiling.step), in_blocks(rows, tiling.columns, tiling.step), x_scales, row_scales
 
 

@@ -9,13 +9,10 @@ from torch import Tensor
 
 from k3train.ops import fp8
 from k3train.ops.card import card
-from k3train.ops.dispatch import in_fp8
 from k3train.ops.experts.tiles import TILE
 from k3train.ops.experts.weight_grads import add_fp8_product
 from k3train.ops.grads import Remade, add_gradients, has_sum
 from k3train.ops.matmul import add_product, wide_product
-
-FP8_FROM = 1024  # channels; on narrower matrices, quantising costs more than it saves
 
 
 def linear(x: Tensor, weight: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -35,26 +32,26 @@ class Linears(torch.autograd.Function):
         ctx.save_for_backward(None if ctx.remade else x)
         ctx.weights, ctx.thin, ctx.added = weights, thin, add_to is not None
         matrices = _joined(weights, thin, 0)
-        ctx.narrow = [i >= wide and _takes_fp8(matrix) for i, matrix in enumerate(matrices)]
+        ctx.narrow = [i >= wide and fp8.suits(matrix) for i, matrix in enumerate(matrices)]
+        codes = cache(lambda: fp8.quantise(x))
+
+        def product(i: int) -> Tensor:
+            if ctx.narrow[i]:
+                return fp8.product(codes(), fp8.quantise(matrices[i]))
+            return wide_product(x, matrices[i].T) if i < wide else x @ matrices[i].T
+
         if add_to is not None:
             ctx.mark_dirty(add_to)
-            return (_product(x, weights[0], ctx.narrow[0], add_to),)
-        codes = cache(lambda: fp8.quantise(x))
-        products = [
-            wide_product(x, matrix.T) if i < wide else fp8.product(codes(), matrix) if ctx.narrow[i] else x @ matrix.T
-            for i, matrix in enumerate(matrices)
-        ]
+            return (add_to.add_(product(0)) if ctx.narrow[0] else add_to.addmm_(x, weights[0].T),)
+        products = [product(i) for i in range(len(matrices))]
         ctx.joined = matrices[-1:] if thin else []
         return (*products[:-1], *_parts(products[-1], weights[-thin:], 1)) if thin else tuple(products)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        weights, thin, dx = ctx.weights, ctx.thin, None
+        weights, thin = ctx.weights, ctx.thin
         joined = _joined([grad.to(weights[0].dtype) for grad in grads], thin, 1)
-        products = zip(joined, (*weights[:-thin], *ctx.joined) if thin else weights, ctx.narrow, strict=True)
-        # fp8 cannot add in its epilogue, so its largest goes first. Then the thinnest: a long sum hides reading dx.
-        for grad, matrix, narrow in sorted(products, key=lambda p: -len(p[1]) if p[2] else len(p[1])):
-            dx = _product(grad, matrix.T, narrow and (dx is None or fp8.is_large(*matrix.shape)), dx)
+        dx = _input_grad(joined, (*weights[:-thin], *ctx.joined) if thin else weights, any(ctx.narrow))
 
         def weight_grads(x: Tensor) -> list[Tensor | None]:
             return add_gradients(weights, partial(_add_products, joined, x, thin, ctx.narrow))
@@ -90,12 +87,14 @@ def _add_products(grads: Sequence[Tensor], x: Tensor, thin: int, narrow: Sequenc
         torch._foreach_add_(totals[-thin:], _parts(wide_product(grads[-1].T, x), totals[-thin:], 0))
 
 
-def _takes_fp8(weight: Tensor) -> bool:
-    return in_fp8() and all(size >= FP8_FROM and size % 16 == 0 for size in weight.shape)
-
-
-def _product(x: Tensor, weight: Tensor, narrow: bool, add_to: Tensor | None) -> Tensor:
+def _input_grad(grads: Sequence[Tensor], matrices: Sequence[Tensor], narrow: bool) -> Tensor:
+    """fp8 cannot add in its epilogue, so it takes all that it can as one product: quantising joins them for nothing."""
+    pairs = sorted(zip(grads, matrices, strict=True), key=lambda pair: len(pair[1]))  # a long sum hides reading dx
     if narrow:
-        y = fp8.product(fp8.quantise(x), weight)
-        return y if add_to is None else add_to.add_(y)
-    return x @ weight.T if add_to is None else add_to.addmm_(x, weight.T)
+        lefts, rights = zip(*((grad.contiguous(), m.T) for grad, m in pairs if len(m) % 16 == 0), strict=True)
+        dx, rest = fp8.product(fp8.quantise(*lefts), fp8.quantise(*rights)), [p for p in pairs if len(p[1]) % 16]
+    else:
+        dx, rest = torch.mm(*pairs[0]), pairs[1:]
+    for grad, matrix in rest:
+        dx.addmm_(grad, matrix)
+    return dx

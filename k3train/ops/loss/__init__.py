@@ -14,6 +14,7 @@ from k3train.ops.precision import wide_dtype
 GPU_LOGITS, CPU_LOGITS = 1 << 28, 1 << 21  # held at a time
 
 cross_entropy_ = with_kernel(reference.cross_entropy_)
+projection = with_kernel(reference.projection)
 
 
 def head_loss(x: Tensor, head: Tensor, labels: Tensor) -> Tensor:
@@ -31,9 +32,10 @@ class HeadLoss(torch.autograd.Function):
         dx, dhead = torch.empty_like(x), torch.zeros_like(head, dtype=wide)
         fitting = max((CPU_LOGITS if x.is_cpu else GPU_LOGITS) // len(head), 1)
         chunk = 1 << (fitting.bit_length() - 1)
+        project = (projection if differentiate else reference.projection)(head)  # scores are never from an fp8 head
         for start in range(0, len(x), chunk):
             rows = slice(start, start + chunk)
-            logits = x[rows] @ head.T
+            logits = project(x[rows])
             losses[rows], factors[rows] = cross_entropy_(logits, labels[rows])
             if differentiate:
                 torch.mm(logits, head, out=dx[rows])

@@ -1,11 +1,23 @@
 """Cross-entropy and its gradient in one pass over each row. The softmax's sum is left for the caller to divide by."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from k3train.ops import fp8
+from k3train.ops.loss import reference
+
 HEADROOM = tl.constexpr(20.0)  # how far a logit may pass the row's shift before what was written is scaled down
+
+
+def projection(head: Tensor) -> Callable[[Tensor], Tensor]:
+    if not fp8.suits(head):
+        return reference.projection(head)
+    quantised = fp8.quantise(head)
+    return lambda x: fp8.product(fp8.quantise(x), quantised)
 
 
 def cross_entropy_(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,8 +1,15 @@
-"""Cross-entropy in plain torch."""
+"""The head and cross-entropy in plain torch."""
+
+from collections.abc import Callable
 
 from torch import Tensor
 
 from k3train.ops.precision import widen
+
+
+def projection(head: Tensor) -> Callable[[Tensor], Tensor]:
+    """From features to logits."""
+    return lambda x: x @ head.T
 
 
 def cross_entropy_(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
