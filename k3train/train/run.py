@@ -50,7 +50,7 @@ class Run:
             load_initial(Path(recipe.run.init_from).expanduser(), self.trainer)
         if mesh.leads:
             record_launch(recipe, self.resumed, mesh.world.size)
-        self.saver = Saver(self.folder, self.trainer.state(), mesh.background, recipe.checkpoint.keep, store)
+        self.saver = Saver(self.folder, self.trainer.state(), mesh.background, recipe.checkpoint, store)
 
     def lr(self, step: int) -> float | None:
         """None for a step that `run.skip` leaves out."""

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
+from k3train.config.recipe import CheckpointConfig
 from k3train.data.store import TokenStore
 from k3train.errors import UserError
 from k3train.files import flush_to_disk
@@ -35,9 +36,11 @@ from k3train.train.saved_tokenizer import SavedTokenizer
 
 
 class Saver:
-    def __init__(self, run_folder: Path, state: dict[str, Tensor], group: Group, keep: int, store: TokenStore) -> None:
-        """`group` must serve nothing else. The newest `keep` checkpoints stay, and those saved `for_good`."""
-        self.run_folder, self.state, self.group, self.keep = run_folder, state, group, keep
+    def __init__(
+        self, run_folder: Path, state: dict[str, Tensor], group: Group, config: CheckpointConfig, store: TokenStore
+    ) -> None:
+        """`group` must serve nothing else."""
+        self.run_folder, self.state, self.group, self.config = run_folder, state, group, config
         self.parts = {name: x.to_local() if isinstance(x, DTensor | Rows) else x for name, x in state.items()}
         self.copies: dict[str, Tensor] = {}
         self.files, self.facts = _tokenizer_of(store)  # now, as the store may be gone by the first save
@@ -71,8 +74,9 @@ class Saver:
             shutil.rmtree(writer.partial, ignore_errors=True)
             cause = next(iter(error.failures.values()))[0]
             raise UserError(f"{folder} could not be saved: {cause}. Earlier checkpoints are whole.") from None
-        for old in saved_steps(self.run_folder)[: -self.keep] if self.group.rank == 0 else ():
-            _prune(step_folder(self.run_folder, old))
+        for newer, old in enumerate(reversed(saved_steps(self.run_folder))) if self.group.rank == 0 else ():
+            if newer >= self.config.keep and old not in self.config.milestones:
+                _prune(step_folder(self.run_folder, old), newer)
 
 
 def _tokenizer_of(store: TokenStore) -> tuple[dict[str, bytes], dict[str, Any]]:
@@ -83,12 +87,16 @@ def _tokenizer_of(store: TokenStore) -> tuple[dict[str, bytes], dict[str, Any]]:
     return files, {TOKENIZER: {"end_of_text": end_of_text, "markers": markers, "files": checksums}}
 
 
-def _prune(folder: Path) -> None:
-    """A link is the user's own. Anything else is renamed first, so that a kill leaves no half of a step-N."""
+def _prune(folder: Path, newer: int) -> None:
+    """The launch that saved it must agree, or one setting left out of a resume would cost a run its history.
+
+    A link is the user's own. Anything else is renamed first, so that a kill leaves no half of a step-N.
+    """
     try:
-        if not (folder.is_symlink() or open_checkpoint(folder, readers=None).manifest["for_good"]):
+        saved = None if folder.is_symlink() else open_checkpoint(folder, readers=None).manifest
+        if saved and not saved["for_good"] and newer >= saved["recipe"]["checkpoint"]["keep"]:
             folder.rename(folder.with_name(f"pruned-{folder.name}"))
-        for pruned in folder.parent.glob("pruned-*"):
+        for pruned in folder.parent.glob("pruned-step-*"):
             shutil.rmtree(pruned)
     except (OSError, UserError) as error:
         print(f"warning: {folder} could not be pruned: {error}", file=sys.stderr)

@@ -108,6 +108,13 @@ def test_what_was_saved_for_good_outlives_a_change_of_settings(recipe, tmp_path)
     assert saved_steps(tmp_path) == [1, 3, 7]
 
 
+def test_a_resume_prunes_only_what_both_launches_would(recipe, tmp_path):
+    pretrain(recipe("checkpoint.every=1", "checkpoint.keep=100", "run.stop_step=2"))
+    pretrain(recipe("checkpoint.every=1", "run.stop_step=4"))
+    pretrain(recipe("checkpoint.every=1", "checkpoint.milestones=[3]", "run.stop_step=6"))
+    assert saved_steps(tmp_path) == [1, 2, 3, 5, 6]
+
+
 def test_pruning_leaves_links_alone(recipe, tmp_path):
     pretrain(recipe("run.stop_step=1"))
     (tmp_path / "checkpoints/step-1").rename(tmp_path / "moved")
