@@ -8,8 +8,12 @@
 #SBATCH --exclusive
 #SBATCH --requeue
 #SBATCH --open-mode append
+#SBATCH --signal TERM@300
 set -euo pipefail
 export PATH=$PWD/.venv/bin:$PATH
+
+# Slurm sends that signal five minutes before the time limit. torchrun would give the ranks only 30 s to save.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=300
 
 # Gives each restart a new store. In torchrun's own, the ranks would find the addresses of the attempt before.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
