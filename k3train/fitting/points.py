@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from k3train.fitting.law import CONSTANTS, Array, Solver
-from k3train.fitting.table import Run
+from k3train.fitting.table import SEARCHED, Run
 
 FEWEST = 8  # five constants, and three points to show the noise
 DIVERGED = 1.25  # times the loss of smaller, shorter runs
@@ -78,10 +78,10 @@ def obstacle(params: Array, tokens: Array) -> str:
 def leave_out_beaten(runs: list[Run]) -> None:
     """A law describes tuned runs, so only the best learning rate and batch at each point count."""
     for same in rivals(run for run in runs if not run.left_out):
-        settings = grouped(same, lambda run: tuple(run.searched.items())).values()
+        settings = grouped(same, lambda run: run.setting).values()
         for beaten in sorted(settings, key=lambda seeds: median(run.loss for run in seeds))[1:]:
             for run in beaten:
-                run.left_out = f"another {' or '.join(run.searched) or 'setting'} did better"
+                run.left_out = f"another {' or '.join(filter(run.cells.get, SEARCHED)) or 'setting'} did better"
 
 
 def leave_out_diverged(runs: list[Run], keep: list[str]) -> None:

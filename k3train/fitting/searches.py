@@ -27,7 +27,7 @@ def searches(runs: list[Run]) -> list[Search]:
 
 def _search(runs: list[Run], setting: str) -> Search:
     losses: dict[float, float] = {}
-    for seeds in grouped(runs, lambda run: tuple(run.searched.items())).values():
+    for seeds in grouped(runs, lambda run: run.setting).values():
         if value := seeds[0].searched.get(setting):
             loss = median(math.inf if run.left_out else run.loss for run in seeds)
             losses[value] = min(loss, losses.get(value, math.inf))

@@ -41,6 +41,11 @@ class Run:
     def variant(self) -> str:
         return self.cells.get("variant") or "all"
 
+    @property
+    def setting(self) -> tuple[float | str, ...]:
+        """What tells it from its rivals in a search. A cell that is no number, such as 512x2048, counts as written."""
+        return tuple(self.searched.get(name) or self.cells.get(name, "") for name in SEARCHED)
+
     def among(self, names: list[str]) -> bool:
         """By its name or its line. Where names are numbers, a number is a name."""
         return self.name in names or (str(self.line) in names and not self.name.isdecimal())

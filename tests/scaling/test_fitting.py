@@ -117,9 +117,10 @@ def test_only_the_best_learning_rate_counts_and_an_edge_is_named(tmp_path):
     assert [text[:14] for text in cautions(study.variants[0]) if "best lr (0.004)" in text] == ["At 766K params"]
 
 
-def test_a_beaten_batch_is_left_out_though_it_rounds_to_other_tokens(tmp_path):
-    rows = rows_of(LAW, GRID, noise(), batch=4096)
-    worse = [row | {"batch": 8192, "tokens": row["tokens"] + 4096, "loss": 1.02 * row["loss"]} for row in rows]
+@pytest.mark.parametrize("batches", [(4096, 8192), ("2x2048", "4x2048")])
+def test_a_beaten_batch_is_left_out_though_it_rounds_to_other_tokens(tmp_path, batches):
+    rows = rows_of(LAW, GRID, noise(), batch=batches[0])
+    worse = [row | {"batch": batches[1], "tokens": row["tokens"] + 4096, "loss": 1.02 * row["loss"]} for row in rows]
     assert left_out(study_of(tmp_path, rows + worse)) == dict.fromkeys(range(12, 24), "another batch did better")
 
 
