@@ -76,7 +76,7 @@ class SweepConfig:
     launcher: str = "local"
     """`local`, or `slurm` for a job array with one job for each point or ladder."""
     workers: int | None = None
-    """Local points that share a GPU, or the CPU, at a time. Unset: one for each GPU, or else one for each core."""
+    """Local points that share a GPU, or the CPU, at a time. Unset: one a GPU, or one a core as memory allows."""
     ranks: int = 1
     """GPUs of one node that train each point together."""
     slurm: SlurmConfig = field(default_factory=SlurmConfig)

@@ -157,6 +157,7 @@ class Grid:
             not config.branch or recipe.optim.schedule == "wsd",
             f"A ladder cannot branch off optim.schedule={recipe.optim.schedule}: use wsd, or branch=false.",
         )
+        recipe.parallel.check(config.ranks, recipe.model.layers, recipe.model.experts)
         whole = recipe.run.stop_step is None and recipe.optim.horizon == 1
         require(whole, "Every point must finish its schedule: leave run.stop_step and optim.horizon out of a sweep.")
         return recipe

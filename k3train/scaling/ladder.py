@@ -13,6 +13,7 @@ from statistics import fmean
 from omegaconf import OmegaConf
 
 from k3train.errors import UserError, require
+from k3train.report.history import METRICS
 from k3train.scaling import records
 from k3train.scaling.grid import Ladder, Point
 from k3train.scaling.records import Record
@@ -52,7 +53,7 @@ def _branch(point: Point, shorter: Ladder) -> None:
     sources = [other for other in shorter if other.fork in saved_steps(other.folder)]
     if sources and not saved_steps(point.folder):
         source, partial = sources[-1], point.folder / "checkpoints" / "partial"
-        shutil.copyfile(source.folder / "metrics.jsonl", point.folder / "metrics.jsonl")
+        shutil.copyfile(source.folder / METRICS, point.folder / METRICS)
         shutil.rmtree(partial, ignore_errors=True)
         shutil.copytree(step_folder(source.folder, source.fork), partial)
         partial.rename(step_folder(point.folder, source.fork))
@@ -88,7 +89,7 @@ def diverged(rows: list[Record], from_scratch: bool = True) -> bool:
 
 
 def _metrics(point: Point) -> list[Record]:
-    file = point.folder / "metrics.jsonl"
+    file = point.folder / METRICS
     return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
 
 

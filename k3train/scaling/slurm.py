@@ -11,6 +11,7 @@ from typing import Any
 from k3train.errors import UserError, require
 from k3train.scaling import records
 from k3train.scaling.config import SweepConfig
+from k3train.scaling.cost import dearest_first
 from k3train.scaling.grid import Ladder
 from k3train.scaling.ladder import climb
 from k3train.scaling.local import Failures
@@ -52,7 +53,7 @@ class Slurm:
         from submitit import SlurmJob
         from submitit.core.utils import FailedJobError
 
-        named, file = {ladder[-1].name: ladder for ladder in ladders}, self.folder / "jobs.json"
+        named, file = {ladder[-1].name: ladder for ladder in dearest_first(ladders)}, self.folder / "jobs.json"
         ids = records.read(file).get("jobs", {})
         earlier: dict[str, Any] = {name: SlurmJob(self.folder, ids[name]) for name in named if name in ids}
         jobs = {name: job for name, job in earlier.items() if job.state != "UNKNOWN" and not job.done()}
