@@ -126,6 +126,7 @@ def load_sweep(arguments: Sequence[str]) -> SweepConfig:
     sections = "|".join(["recipe", *(section.name for section in fields(Recipe))])
     passed = [argument for argument in rest if re.match(rf"\+*({sections})[.=]", argument)]
     require(name or rest, "No sweep is named: add sweep=tiny, or see --help.")
+    require(not take(rest, "run.dir")[0][0], "A sweep names its points' folders itself: use output=, not run.dir=.")
     found = [locate("sweep", name)] if name else []
     own = [argument for argument in rest if argument not in passed]
     config = load(SweepConfig, own, [file for file, _ in found], [folder for _, folder in found])

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from k3train.errors import UserError, require
-from k3train.files import replace_file
+from k3train.files import replace_file, set_aside
 from k3train.fitting.table import RUNS
 from k3train.model.counts import count
 from k3train.scaling.grid import Point
@@ -80,7 +80,11 @@ def write_table(folder: Path, points: Sequence[Point], failures: Mapping[str, st
     writer = csv.DictWriter(text := io.StringIO(), list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
-    replace_file(folder / RUNS, text.getvalue())
+    file, lines = folder / RUNS, set(text.getvalue().encode().splitlines())
+    before = file.read_bytes().splitlines() if file.exists() else []
+    if any(line not in lines and not line.endswith((b",pending", b",failed")) for line in before):
+        print(f"{RUNS} had edits, or results that this sweep lacks. That table is now {set_aside(file)}", flush=True)
+    replace_file(file, text.getvalue())
 
 
 def _row(point: Point, outcome: Record, otherwise: str) -> Record:

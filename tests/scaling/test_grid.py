@@ -86,6 +86,7 @@ def test_shipped_sweeps_have_points(file):
         ("tokens=[640,1280,2560] forecast.times=2", "No forecast could be made"),
         ("branch=true optim.schedule=cosine", "cannot branch"),
         ("parallel.pp=2", "does not divide the 1 ranks"),
+        ("run.dir=mine", "use output="),
         ("run.stop_step=3", "finish its schedule"),
         ("variants=[k3,'eval.tokens=9']", "could not be compared"),
         ("tokens=[640] model.vocab=9", "raise model.vocab"),
@@ -122,6 +123,20 @@ def test_workers_on_a_cpu_fit_its_memory_and_share_all_its_cores(corpus, tmp_pat
     grid = grid_of(corpus, tmp_path, "tokens=[640]", "workers=null", f"seeds={list(range(seeds))}")
     next(Local(grid.config, "cpu").run(grid.ladders()))
     assert (worker.call_count, worker().give.call_args.args[1]) == expected
+
+
+def test_a_table_with_edits_or_other_results_is_set_aside(corpus, tmp_path):
+    points = [point for (point,) in grid_of(corpus, tmp_path, "tokens=[640,1280]").ladders()]
+    for point in points:
+        records.write_table(tmp_path, points, {point.name: "out of memory"})
+        point.folder.mkdir(parents=True)
+        records.write(point.folder / records.RESULT, {"status": "finished", "loss": 2.5})
+    records.write_table(tmp_path, points, {})
+    whole = (tmp_path / "runs.csv").read_text()
+    records.write_table(tmp_path, points[:1], {})
+    (tmp_path / "runs.csv").write_text(edited := (tmp_path / "runs.csv").read_text().replace("finished", "suspect"))
+    records.write_table(tmp_path, points, {})
+    assert [file.read_text() for file in sorted(tmp_path.glob("runs*.csv"))] == [whole, edited, whole]
 
 
 def test_divergence_is_told_from_a_spike_that_healed():
