@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from k3train.config.trained import TrainedConfig
 from k3train.data.config import SHORTEST_TASK, TASKS, DataConfig
-from k3train.errors import require, require_choice
+from k3train.errors import require, require_choice, require_within
 
 LONGEST = 1 << 22
 MOST_TOKENS = 1 << 28
@@ -29,11 +29,11 @@ class EvaluateConfig(TrainedConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        limits = [("tokens", self.tokens, 1, MOST_TOKENS), ("length", self.length, 2, LONGEST)]
-        limits += [("lengths", length, SHORTEST_TASK, LONGEST) for length in self.lengths or ()]
-        for name, value, least, most in (*limits, ("depths", self.depths, 1, MOST_DEPTHS)):
-            fits = value is None or (isinstance(value, int) and least <= value <= most)
-            require(fits, f"{name}={value} is out of range: use {least} to {most:,}.")
+        require_within("tokens", self.tokens, 1, MOST_TOKENS)
+        require_within("length", self.length, 2, LONGEST)
+        require_within("depths", self.depths, 1, MOST_DEPTHS)
+        for length in self.lengths or ():
+            require_within("lengths", length, SHORTEST_TASK, LONGEST)
         for task in self.tasks or ():
             require_choice("tasks", task, *TASKS)
         require(self.output != "", "output is empty: name a folder.")
