@@ -1,7 +1,7 @@
 """Fit scaling laws, with 95% intervals, to a sweep or to any CSV file of runs.
 
     python launch/fit.py runs=runs.csv output=fit
-    python launch/fit.py runs=runs.csv output=fit budgets=[1e21] forecast=[[1e9,2e10]] baseline=k2
+    python launch/fit.py runs=runs.csv output=fit 'budgets=[1e21]' 'forecast=[[1e9,2e10]]' baseline=k2
 
 runs=       a sweep's folder, or a CSV file with the columns params, tokens and loss,
             and optionally name, variant, flops, budget, status, lr and batch

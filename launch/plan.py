@@ -1,7 +1,7 @@
 """Estimate a recipe's memory, traffic and time on a cluster, and list the best layouts that fit. It needs no GPU.
 
     python launch/plan.py recipe=k3_2p8t gpus=4096
-    python launch/plan.py recipe=k3_1b gpus=8 gpu=a100 gpu_gib=40 parallel.cp=[1,2,8,8]
+    python launch/plan.py recipe=k3_1b gpus=8 gpu=a100 gpu_gib=40 'parallel.cp=[1,2,8,8]'
 
 gpus=      how many GPUs there are, in nodes of eight (default: 1)
 gpu=       h100 (the default), h100-pcie, h100-nvl, h200, h200-nvl or a100

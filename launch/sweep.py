@@ -2,7 +2,7 @@
 
     python launch/sweep.py sweep=tiny
     python launch/sweep.py sweep=isoflop data.path=stores/web model.vocab=50304 dry_run=true
-    python launch/sweep.py widths=[256] lrs=[0.5,1,2] seeds=[0,1] output=runs/rates
+    python launch/sweep.py 'widths=[256]' 'lrs=[0.5,1,2]' 'seeds=[0,1]' output=runs/rates
 
 sweep=      tiny, study, isoflop, ladder, search, ablations or a YAML file of your own
 output=     the sweep's folder (default: runs/sweep-NAME)
@@ -11,7 +11,7 @@ widths=, budgets=, tokens=, ratios=, lrs=, batches=, seeds=, variants=
 branch=     true makes ladders: several decays off one run
 forecast.times=
             forecast a run this many times larger than any point, then make it
-workers=    points that share a GPU at a time
+workers=    points that share a GPU, or the CPU, at a time
 launcher=   local (the default), or slurm with slurm.partition=gpu slurm.time=120
 dry_run=    true prints the cost and stops
 
