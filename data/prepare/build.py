@@ -17,10 +17,11 @@ from k3train.data import store
 from k3train.data.config import DataConfig, MediaConfig
 from k3train.data.prepare import page, tokenizer_files
 from k3train.data.prepare.assemble import assemble
+from k3train.data.prepare.built_in import installed_python
 from k3train.data.prepare.catalog import Catalog
 from k3train.data.prepare.dedup import deduplicate
 from k3train.data.prepare.imported import TOKEN_FORMATS
-from k3train.data.prepare.inputs import LOCK, Input, find_input, installed_python
+from k3train.data.prepare.inputs import LOCK, Input, find_input
 from k3train.data.prepare.media.attachments import Record
 from k3train.data.prepare.media.copies import drop_copies
 from k3train.data.prepare.media.rendered import BYTES_PER_CHARACTER
@@ -141,10 +142,9 @@ def _run(job: Job, work: Path, folder: Path) -> None:
     with start_workers(config, sum(part.size for part in parts), len(parts)) as workers:
         # The user's held-out set is taken as it is.
         unfiltered = replace(config, filters=[], scorer=None, media=replace(config.media, filters=[], rendered=False))
-        tasks = [
-            (part, shards[i].folder, encoder, config if i >= len(given) else unfiltered) for i, part in enumerate(parts)
-        ]
-        workers.run("Reading, filtering, tokenising", write_shard, [task for task in tasks if not task[1].exists()])
+        left = [i for i, shard in enumerate(shards) if not shard.is_whole()]
+        tasks = [(parts[i], shards[i].folder, encoder, config if i >= len(given) else unfiltered) for i in left]
+        workers.run("Reading, filtering, tokenising", write_shard, tasks)
         catalog = Catalog(parts, shards, len(given))
         catalog.check_records(config)
         catalog.check_media(config)
@@ -167,9 +167,7 @@ def _run(job: Job, work: Path, folder: Path) -> None:
     if config.tokenizer != "bytes":
         shutil.copytree(encoder.folder, folder / "tokenizer")
     (work / store.MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
-    flush_to_disk(
-        *(folder / name for name in manifest["file_sizes"]), *folder.glob("tokenizer/*"), work / store.MANIFEST
-    )
+    flush_to_disk(*folder.glob("[!.]*"), *folder.glob("tokenizer/*"), work / store.MANIFEST)
     (work / store.MANIFEST).replace(folder / store.MANIFEST)
 
 

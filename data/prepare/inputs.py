@@ -4,17 +4,16 @@ import glob
 import os
 import posixpath
 import re
-import sysconfig
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from importlib.util import find_spec
 from itertools import groupby
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
 
+from k3train.data.store import MANIFEST
 from k3train.errors import UserError, require
 
 FORMATS = {
@@ -54,13 +53,13 @@ class File(NamedTuple):
 
     @property
     def compression(self) -> str | None:
-        suffix = PurePosixPath(self.name.lower()).suffix
+        suffix = posixpath.splitext(self.name)[1].lower()
         return "gzip" if (self.format, suffix) == ("tar", ".tgz") else COMPRESSIONS.get(suffix)
 
     @property
     def suffix(self) -> str:
-        path = PurePosixPath(self.name.lower())
-        return (path.with_suffix("") if self.compression else path).suffix
+        """The last but for that of its compression."""
+        return posixpath.splitext(self.stem if self.compression else self.name)[1].lower()
 
     @property
     def stem(self) -> str:
@@ -109,6 +108,9 @@ def _list(location: str) -> tuple[fs.FileSystem, list[File]]:
         pattern = path[len(root) + 1 :]
     selector = fs.FileSelector(root or "/", allow_not_found=True, recursive="/" in pattern or "**" in pattern)
     listed = {info.path[len(root) + 1 :]: info for info in filesystem.get_file_info(selector)}
+    require(
+        MANIFEST in listed or LOCK not in listed, f"{location} is an unfinished token store: prepare.py resumes it."
+    )
     require(LOCK not in listed, f"{location} is a token store and not documents: train on it with data.path=.")
     stores = tuple(name.removesuffix(LOCK) for name, info in listed.items() if info.base_name == LOCK)
     patterns = re.sub(r"(?<![^/])\*\*(?=[^/])", "**/*", pattern).split("/")  # **.txt is short for **/*.txt
@@ -138,11 +140,11 @@ def _with_formats(filesystem: fs.FileSystem, files: list[File], format: str) -> 
     indexed = {file.path.removesuffix(".idx") for file in files if file.suffix == ".idx"}
     known = []
     for file in files:
-        stem = file.path.rpartition(".")[0]
-        if file.suffix == ".bin" and (stem in indexed or filesystem.get_file_info(f"{stem}.idx").is_file):
+        stem, suffix = file.path.rpartition(".")[0], file.suffix
+        if suffix == ".bin" and (stem in indexed or filesystem.get_file_info(f"{stem}.idx").is_file):
             known.append(file._replace(format="megatron"))
-        elif file.suffix != ".idx":
-            known.append(file._replace(format=FORMATS.get(file.suffix, "text")))
+        elif suffix != ".idx":
+            known.append(file._replace(format=FORMATS.get(suffix, "text")))
     # A data set's notes are not documents, and its .json files hold records. In a folder of text, both are text.
     notes = {file for file in known if file.is_note}
     data = [file._replace(format=RECORDS_OR_TEXT.get(file.suffix, file.format)) for file in known if file not in notes]
@@ -184,22 +186,3 @@ def repositories(files: list[File]) -> Iterator[list[File]]:
 def samples(files: list[File]) -> Iterator[list[File]]:
     """The files that share a name, such as an image and its caption."""
     return (list(members) for _, members in groupby(files, lambda file: file.stem))
-
-
-def installed_python(size: int) -> Input:
-    """About `size` bytes of the Python source on this machine: the standard library, torch, then other packages."""
-    library, packages = Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib"))
-    torch = find_spec("torch")
-    torch_folder = Path(torch.origin).parent if torch and torch.origin else packages / "torch"
-    roots = {library: "stdlib", torch_folder: "torch", torch_folder.parent: "packages", packages: "packages"}
-    skipped = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "torch", "__pycache__"}
-    filesystem, files = fs.LocalFileSystem(), []
-    for root, source in roots.items():
-        for folder, folders, names in os.walk(root):
-            folders[:] = sorted(set(folders) - skipped) if size > 0 else []
-            for found in filesystem.get_file_info([f"{folder}/{x}" for x in sorted(names) if x.endswith(".py")]):
-                if size > 0 and found.is_file and found.size:
-                    name = source + found.path.removeprefix(str(root))
-                    files.append(File(found.path, name, found.size, None, source=source))
-                    size -= found.size
-    return Input(filesystem, files)

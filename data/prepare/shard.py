@@ -3,6 +3,7 @@
 A shard keeps dropped documents too. What is dropped is settled once all shards are there.
 """
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -30,6 +31,7 @@ from k3train.data.prepare.tokenizer import Tokenizer
 from k3train.data.store import read_table, write_table
 
 BAD_RECORD = "bad_record"
+RECEIPT = "receipt.json"
 DOCUMENTS = pa.schema(
     {
         "id": pa.large_string(),
@@ -66,7 +68,15 @@ class Shard:
         return read_table(self.folder / "cuts.arrow")
 
     def lines(self) -> int:
-        return int((self.folder / "lines").read_text())
+        return int(json.loads((self.folder / RECEIPT).read_bytes())["lines"])
+
+    def is_whole(self) -> bool:
+        """Shards are not flushed to disk, so a machine that lost power may have cut their files short."""
+        try:
+            sizes = json.loads((self.folder / RECEIPT).read_bytes())["sizes"]
+            return all((self.folder / name).stat().st_size == size for name, size in sizes.items())
+        except (FileNotFoundError, ValueError):
+            return False
 
     def starts(self) -> np.ndarray:
         """Where each document's end-of-text token is, and then the end of the last."""
@@ -104,7 +114,8 @@ def write_shard(part: Part, folder: Path, tokenizer: Tokenizer, config: DataConf
                     writer.add_records(records, config)
             writer.flush()
     write_table(partial / "cuts.arrow", pa.Table.from_pylist(writer.cuts, CUTS))
-    (partial / "lines").write_text(str(writer.lines))
+    sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+    (partial / RECEIPT).write_text(json.dumps({"lines": writer.lines, "sizes": sizes}))
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)
 

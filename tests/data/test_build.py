@@ -102,6 +102,18 @@ def test_an_interrupted_preparation_resumes_to_the_same_bytes(
     assert len(written) == shards_left
 
 
+@pytest.mark.parametrize("name", ["tokens", "signatures", shard.RECEIPT])
+def test_a_shard_that_a_power_cut_left_short_is_made_again(tmp_path, corpus, expected, name):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(build, "hold_out", lambda *arguments: 1 / 0)
+        prepared(corpus, tmp_path, **SETTINGS)
+    with pytest.raises(UserError, match="unfinished token store"):
+        build.plan(DataConfig(str(tmp_path)))
+    (file,) = tmp_path.glob(f".work-*/shard-1/{name}")
+    os.truncate(file, file.stat().st_size // 4 * 2)
+    assert contents(prepared(corpus, tmp_path, **SETTINGS).folder) == expected
+
+
 def test_shards_of_input_that_has_since_changed_are_not_reused(tmp_path, monkeypatch):
     path = write_jsonl(tmp_path / "a.jsonl", ["Old."])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
