@@ -38,6 +38,13 @@ def read_tokens(file: File, vocabulary: Vocabulary, config: DataConfig) -> Itera
         ends.append(np.flatnonzero(chunk == vocabulary.end_of_text) + start + 1)
     edges = np.unique(np.concatenate(ends))
     sizes = np.diff(edges)
+    if file.format == "npy" and len(sizes) == 1 and config.end_of_text is None:
+        special = tokens[:-1][:CHUNK][vocabulary.token_bytes[tokens[:-1][:CHUNK]] == 0]
+        if len(special) > 1:
+            raise UserError(
+                f"{path} would be one document, as end-of-text is {vocabulary.end_of_text}. If its special token "
+                f"{special[-1]} separates documents, set end_of_text={special[-1]}, or else {vocabulary.end_of_text}."
+            )
     for group in groups(sizes, CHUNK):
         batch = tokens[edges[group.start] : edges[group.stop]]
         counts = sizes[group] - (tokens[edges[1:][group] - 1] == vocabulary.end_of_text)

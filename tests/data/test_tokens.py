@@ -140,6 +140,14 @@ def test_numpy_tokens_split_at_end_of_text(tmp_path, large, header):
     assert ids(prepared(tmp_path / "a.npy", tokenizer=large)) == [[65792, 3], [9], [65000]]
 
 
+def test_numpy_tokens_that_another_id_separates_are_not_taken_for_one_document(tmp_path, large):
+    np.save(tmp_path / "a.npy", np.array([65793, 3, 4, 65793, 9, 65793, 7]))
+    with pytest.raises(UserError, match="set end_of_text=65793, or else 65794"):
+        prepared(tmp_path / "a.npy", tokenizer=large)
+    assert ids(prepared(tmp_path / "a.npy", tokenizer=large, end_of_text=65793)) == [[3, 4], [9], [7]]
+    assert len(ids(prepared(tmp_path / "a.npy", tokenizer=large, end_of_text=65794))) == 1
+
+
 def shortened(path, count):
     path.write_bytes(path.read_bytes()[:-count])
 
