@@ -19,6 +19,8 @@ FEWEST_DOCUMENTS = 8
 CHUNK = 1 << 20
 WINDOW_BYTES = 64
 FEWEST_WINDOWS = 3
+SOUGHT = ("hashes.npy", "documents.npy", "totals.npy", "possible.npy")
+"""What every scan needs. It is made once and mapped, since an input of many small files has as many scans."""
 
 
 def hold_out(catalog: Catalog, most: int, work: Path, workers: Workers) -> None:
@@ -112,22 +114,23 @@ def _find_in_training(
     hashes, first = np.unique(hashes, return_index=True)
     if not len(hashes):
         return hashes, np.zeros((2, 0), np.int64)
-    np.save(work / "held_out.npy", np.stack([hashes, documents[first]]))
+    documents, possible = documents[first], np.zeros(1 << (16 * len(hashes)).bit_length(), bool)
+    possible[hashes & (len(possible) - 1)] = True  # a cheap test that spares most searches
+    for name, array in zip(SOUGHT, (hashes, documents, np.bincount(documents), possible), strict=True):
+        np.save(work / name, array)
     in_training = np.where(catalog.reason == KEPT, catalog.size - catalog.held, 0)
-    tasks = [(catalog.shards[i], span.start, in_training[span], work / "held_out.npy") for i, span in catalog.spans()]
+    tasks = [(catalog.shards[i], span.start, in_training[span], work) for i, span in catalog.spans()]
     seen, sharing = zip(*workers.run("Looking for held-out text", _scan, tasks), strict=True)
     return np.concatenate(seen), np.concatenate(sharing, axis=1)
 
 
-def _scan(shard: Shard, first: int, in_training: np.ndarray, held_out: Path) -> tuple[np.ndarray, np.ndarray]:
+def _scan(shard: Shard, first: int, in_training: np.ndarray, work: Path) -> tuple[np.ndarray, np.ndarray]:
     """`in_training` is how many of each document's positions are trained on.
 
     Returns the held-out windows found there, and [2, pairs]: a held-out document, and a training document that has
     half of its windows or is half made of held-out ones.
     """
-    hashes, documents = np.load(held_out)
-    possible = np.zeros(1 << (16 * len(hashes)).bit_length(), bool)  # a cheap test that spares most searches
-    possible[hashes & (len(possible) - 1)] = True
+    hashes, documents, totals, possible = (np.asarray(np.load(work / name, mmap_mode="r")) for name in SOUGHT)
     starts, hits, own = shard.starts(), [np.zeros(0, np.int64)], np.zeros_like(in_training)
     for low in range(0, starts[-1], CHUNK):
         places, found = _windows(shard.tokens(low, min(low + CHUNK + WINDOW_BYTES, starts[-1])))
@@ -141,11 +144,10 @@ def _scan(shard: Shard, first: int, in_training: np.ndarray, held_out: Path) -> 
         hits.append(holder[real] * len(hashes) + window[real])
     holder, window = np.divmod(distinct(np.concatenate(hits)), len(hashes))
     is_excerpt = 2 * np.bincount(holder, minlength=len(own)) >= own
-    names, numbers, totals = np.unique(documents, return_inverse=True, return_counts=True)
-    pairs, counts = np.unique(holder * len(names) + numbers[window], return_counts=True)
-    holder, inside = np.divmod(pairs, len(names))
+    pairs, counts = np.unique(holder * len(totals) + documents[window], return_counts=True)
+    holder, inside = np.divmod(pairs, len(totals))
     leaked = ((2 * counts >= totals[inside]) | is_excerpt[holder]) & (counts >= FEWEST_WINDOWS)
-    return hashes[distinct(window)], np.stack([names[inside[leaked]], first + holder[leaked]])
+    return hashes[distinct(window)], np.stack([inside[leaked], first + holder[leaked]])
 
 
 def _windows(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
