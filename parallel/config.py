@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from k3train.errors import UserError, require, require_at_least, require_choice
+from k3train.errors import UserError, require, require_at_least, require_choice, require_within
 
 
 @dataclass
@@ -40,7 +40,8 @@ class ParallelConfig:
             f"parallel.cp={self.cp} is not a size: use a number from 1, or a list such as [1,1,2,8].",
         )
         self.cp = [int(size) for size in sizes]
-        require_at_least(1, "parallel", self, "pp", "interleave", "ep", "timeout")
+        require_at_least(1, "parallel", self, "pp", "interleave", "ep")
+        require_within("parallel.timeout", self.timeout, 1, 10**9)
         require_at_least(0, "parallel", self, "shard")
         require_choice("parallel.transport", self.transport, "collective", "symmetric")
         require_choice("parallel.engine", self.engine, "native", "deepspeed")

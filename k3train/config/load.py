@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import TypeVar, cast, get_args, get_origin
 
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
@@ -41,8 +41,10 @@ def load(schema: type[T], arguments: Sequence[str], files: Sequence[str] = (), f
     store.store("_root", {"defaults": ["_schema", *files, "_self_"], "hydra": {"searchpath": search}})
     try:
         with initialize(version_base=None):
-            return cast(T, OmegaConf.to_object(compose("_root", [_quoted(argument) for argument in arguments])))
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+            settings = compose("_root", [_quoted(argument) for argument in arguments])
+            _require_flat(schema, OmegaConf.to_container(settings))
+            return cast(T, OmegaConf.to_object(settings))
+    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
         raise UserError(_explain(error, schema)) from None
 
 
@@ -107,7 +109,21 @@ def _quoted(argument: str) -> str:
     return f"{name}={QuotedString(value, Quote.single).with_quotes()}"
 
 
+def _require_flat(kind: object, value: object, name: str = "") -> None:
+    """OmegaConf lets a list or a mapping into a list of numbers or names."""
+    if kind in (int, float, str):
+        require(not isinstance(value, list | dict), f"{name[1:]} holds {value}: write a plain list, such as [1,2].")
+    elif isinstance(value, dict):
+        for field in _fields(kind):
+            _require_flat(field.type, value[field.name], f"{name}.{field.name}")
+    elif isinstance(value, list) and get_args(kind):
+        for item in value if get_origin(kind) is list else [value]:  # else it is `list[...] | None`
+            _require_flat(get_args(kind)[0], item, name)
+
+
 def _explain(error: BaseException, schema: type) -> str:
+    if isinstance(error, UnicodeError):
+        return f"A YAML file of settings cannot be read ({error}): save it as UTF-8."
     if isinstance(error, MissingConfigException):
         choices = f"one of {', '.join(error.options)}" if error.options else "a name such as recipe/k3_small"
         return f"{error.missing_cfg_file} is not known: use {choices}."

@@ -43,6 +43,8 @@ def python(*arguments, cwd):
         ("run.init_from=nowhere", "run.init_from=nowhere is not a folder"),
         ("--lr=3", "no dashes"),
         ("run.profile=2", "in brackets"),
+        ("checkpoint.milestones=[[2]]", r"checkpoint.milestones holds \[2\]"),
+        ("parallel.timeout=inf", "parallel.timeout=inf is out of range"),
         ("run.profile=[2,,]", "cannot be read"),
         ("curriculum.stages.0.tokens=1e6", "1_000_000"),
         ("verbose", "write each as name=value"),
