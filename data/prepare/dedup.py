@@ -11,7 +11,7 @@ import numpy as np
 
 from k3train.data.arrays import bounds, by_value, distinct, groups, owners
 from k3train.data.prepare.catalog import KEPT, Catalog
-from k3train.data.prepare.shard import Shard
+from k3train.data.prepare.shard import Shard, mapped
 from k3train.data.prepare.shingles import BINS, WINDOW, estimated_similarity, mix, similarities
 from k3train.data.prepare.workers import Workers
 from k3train.data.vocabulary import Vocabulary
@@ -71,8 +71,8 @@ def _write_keys(shard: Shard, first: int, alive: np.ndarray, exact: bool) -> int
 
 def write_keys(shard: Shard, keys: np.ndarray, numbers: np.ndarray) -> int:
     order = np.argsort(keys)
-    np.save(shard.folder / "keys.npy", keys[order])
-    np.save(shard.folder / "owners.npy", numbers[order].astype(np.uint32))
+    (shard.folder / "keys").write_bytes(keys[order].data)
+    (shard.folder / "owners").write_bytes(numbers[order].astype(np.uint32).data)
     return len(keys)
 
 
@@ -80,7 +80,7 @@ def _pair(shards: list[Shard], low: int, high: int) -> np.ndarray:
     """Pairs each document with the first and with the previous one that has its key, as later << 32 | earlier."""
     columns = []
     for shard in shards:
-        keys, documents = (np.load(shard.folder / name, mmap_mode="r") for name in ("keys.npy", "owners.npy"))
+        keys, documents = mapped(shard.folder / "keys", np.uint64), mapped(shard.folder / "owners", np.uint32)
         part = slice(keys.searchsorted(np.uint64(low)), keys.searchsorted(np.uint64(high), side="right"))
         columns.append((np.array(keys[part]), np.array(documents[part])))
     keys, documents = map(np.concatenate, zip(*columns, strict=True))
@@ -108,10 +108,8 @@ def _verify(
     """Whether each pair is at least this similar. `starts` and `sizes` are [pairs, 2], and say where the tokens are."""
     documents = pairs.ravel()
     home = owners(edges, documents)
-    signatures, spans = (
-        np.empty((len(documents), BINS), np.uint8),
-        np.stack([starts, starts + sizes], -1).reshape(-1, 2),
-    )
+    signatures = np.empty((len(documents), BINS), np.uint8)
+    spans = np.stack([starts, starts + sizes], -1).reshape(-1, 2)
     for shard, members in by_value(home):
         signatures[members] = shards[shard].signatures(documents[members] - edges[shard])
     estimates = estimated_similarity(signatures[::2], signatures[1::2])

@@ -57,6 +57,12 @@ CUTS = pa.schema(
 EXCERPT = 200
 
 
+def mapped(path: Path, dtype: type[np.generic]) -> np.ndarray:
+    """Many tasks each want a little of every shard, and `np.load` takes four times as long to map a file."""
+    with pa.memory_map(str(path)) as file:
+        return np.frombuffer(file.read_buffer(), dtype)
+
+
 class Shard:
     def __init__(self, folder: Path, dtype: np.dtype) -> None:
         self.folder, self.dtype, self.shelf = folder, dtype, Shelf(folder)
@@ -94,9 +100,8 @@ class Shard:
                     yield np.frombuffer(file.read(min(WINDOW, stop - low) * self.dtype.itemsize), self.dtype)
 
     def signatures(self, documents: np.ndarray | int) -> np.ndarray:
-        """[documents, 128]. The file is mapped, since many tasks each want a few rows of every shard."""
-        with pa.memory_map(str(self.folder / "signatures")) as file:
-            return np.frombuffer(file.read_buffer(), np.uint8).reshape(-1, BINS).take(documents, axis=0)
+        """[documents, 128]."""
+        return mapped(self.folder / "signatures", np.uint8).reshape(-1, BINS).take(documents, axis=0)
 
 
 def write_shard(part: Part, folder: Path, tokenizer: Tokenizer, config: DataConfig) -> None:

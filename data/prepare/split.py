@@ -10,7 +10,7 @@ import numpy as np
 
 from k3train.data.arrays import bounds, by_value, distinct, groups, owners
 from k3train.data.prepare.catalog import KEPT, Catalog
-from k3train.data.prepare.shard import Shard
+from k3train.data.prepare.shard import Shard, mapped
 from k3train.data.prepare.shingles import mix
 from k3train.data.prepare.workers import Workers
 
@@ -19,7 +19,7 @@ FEWEST_DOCUMENTS = 8
 CHUNK = 1 << 20
 WINDOW_BYTES = 64
 FEWEST_WINDOWS = 3
-SOUGHT = ("hashes.npy", "documents.npy", "totals.npy", "possible.npy")
+SOUGHT = {"hashes": np.int64, "documents": np.int64, "totals": np.int64, "possible": np.bool_}
 """What every scan needs. It is made once and mapped, since an input of many small files has as many scans."""
 
 
@@ -117,7 +117,7 @@ def _find_in_training(
     documents, possible = documents[first], np.zeros(1 << (16 * len(hashes)).bit_length(), bool)
     possible[hashes & (len(possible) - 1)] = True  # a cheap test that spares most searches
     for name, array in zip(SOUGHT, (hashes, documents, np.bincount(documents), possible), strict=True):
-        np.save(work / name, array)
+        (work / name).write_bytes(array.data)
     in_training = np.where(catalog.reason == KEPT, catalog.size - catalog.held, 0)
     tasks = [(catalog.shards[i], span.start, in_training[span], work) for i, span in catalog.spans()]
     seen, sharing = zip(*workers.run("Looking for held-out text", _scan, tasks), strict=True)
@@ -130,7 +130,7 @@ def _scan(shard: Shard, first: int, in_training: np.ndarray, work: Path) -> tupl
     Returns the held-out windows found there, and [2, pairs]: a held-out document, and a training document that has
     half of its windows or is half made of held-out ones.
     """
-    hashes, documents, totals, possible = (np.asarray(np.load(work / name, mmap_mode="r")) for name in SOUGHT)
+    hashes, documents, totals, possible = (mapped(work / name, dtype) for name, dtype in SOUGHT.items())
     starts, hits, own = shard.starts(), [np.zeros(0, np.int64)], np.zeros_like(in_training)
     for low in range(0, starts[-1], CHUNK):
         places, found = _windows(shard.tokens(low, min(low + CHUNK + WINDOW_BYTES, starts[-1])))
