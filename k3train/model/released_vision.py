@@ -36,24 +36,21 @@ FIXED = {
     "projector_hidden_act": "gelu",
     "projector_ln_eps": PROJECTOR_EPS,
 }
-PREPROCESSOR_CONFIG = {
-    "media_proc_cfg": {
-        "patch_size": pixels.PATCH,
-        "merge_kernel_size": pixels.MERGE,
-        "in_patch_limit": pixels.MOST_PATCHES,
-        "patch_limit_on_one_side": pixels.LONGEST_SIDE // pixels.PATCH,
-        "fixed_output_tokens": None,
-        "image_mean": [0.5] * 3,
-        "image_std": [0.5] * 3,
-        "transparent_bg_fill_stage": "after_resize",
-        "transparent_bg_config": {
-            "pattern": "chessboard",
-            "chessboard_square_size": pixels.SQUARE,
-            "chessboard_square_on_top_left": True,
-            "chessboard_white_value": pixels.WHITE,
-            "chessboard_gray_value": pixels.GREY,
-        },
-    }
+IMAGE_SETTINGS = {
+    "patch_size": pixels.PATCH,
+    "merge_kernel_size": pixels.MERGE,
+    "patch_limit_on_one_side": pixels.LONGEST_SIDE // pixels.PATCH,
+    "fixed_output_tokens": None,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+    "transparent_bg_fill_stage": "after_resize",
+    "transparent_bg_config": {
+        "pattern": "chessboard",
+        "chessboard_square_size": pixels.SQUARE,
+        "chessboard_square_on_top_left": True,
+        "chessboard_white_value": pixels.WHITE,
+        "chessboard_gray_value": pixels.GREY,
+    },
 }
 
 NAMES = {

@@ -20,11 +20,11 @@ from k3train.errors import require
 from k3train.files import flush_to_disk, writing
 from k3train.model import mxfp4
 from k3train.model.released import CONFIG, INDEX, Released, layout, write_config
-from k3train.model.released_vision import PREPROCESSOR, PREPROCESSOR_CONFIG
+from k3train.model.released_vision import IMAGE_SETTINGS, PREPROCESSOR
 from k3train.model.stored import Stored
 from k3train.train.checkpoint import Checkpoint, open_checkpoint
 from k3train.train.saved_tokenizer import SavedTokenizer, saved_tokenizer
-from k3train.train.saved_weights import longest_row, saved_stage, saved_weights
+from k3train.train.saved_weights import longest_row, saved_recipe, saved_stage, saved_weights
 
 DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "U8"}
 
@@ -46,7 +46,8 @@ def export(config: ExportConfig) -> None:
     with writing(output), _drafted(output) as folder:
         _write_json(folder / CONFIG, settings)
         if stored.config.vision.layers:
-            _write_json(folder / PREPROCESSOR, PREPROCESSOR_CONFIG)
+            limit = {"in_patch_limit": saved_recipe(checkpoint).data.media.max_patches}
+            _write_json(folder / PREPROCESSOR, {"media_proc_cfg": IMAGE_SETTINGS | limit})
         if tokenizer:
             _write_tokenizer(tokenizer, folder, longest_row(checkpoint))
         size = write_weights(stored, folder, packed, config.shard_gb * 1e9)

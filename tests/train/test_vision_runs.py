@@ -47,7 +47,8 @@ def captions(tmp_path_factory):
 
 
 def recipe_for(captions, folder, *settings):
-    return tiny(f"data.path={captions}", f"run.dir={folder}", *MODEL, TOWER, "model.mtp=true", STAGES, *settings)
+    data = f"data.path={captions}", "data.media.max_patches=64"
+    return tiny(*data, f"run.dir={folder}", *MODEL, TOWER, "model.mtp=true", STAGES, *settings)
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +102,7 @@ def test_an_export_after_a_quantised_stage_has_the_runs_held_out_loss(captions, 
     )
     assert config["media_placeholder_token_id"] == tokenizer.token_to_id("<|media_pad|>") == store.media.markers.pad
     assert "quantization_config" in config["text_config"]
+    assert json.loads((packed / "preprocessor_config.json").read_text())["media_proc_cfg"]["in_patch_limit"] == 64
 
 
 @pytest.mark.parametrize("setting", ["model.attnres=false", "model.latent=null", "model.up_cap=inf"])
