@@ -6,18 +6,21 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from benchmarks.parts import PARTS
 from benchmarks.steps import STEPS
 from benchmarks.timing import Figures, release
 
 CASES = PARTS | STEPS  # the largest come last, when fewest other processes hold some of the card's memory
-WARMING_GIB = 56
+CONTEXT_GIB = 0.7  # what a waiting process holds of the card
 
 
 def measure(jobs: list[tuple[str, str]], kernels: bool) -> dict[tuple[str, str], Figures]:
     """The figures of each case and side; none for one that failed."""
     context, workers = multiprocessing.get_context("spawn"), {}
-    memory = context.Semaphore(WARMING_GIB), context.Lock()
+    free = max(int(torch.cuda.get_device_properties(0).total_memory / 2**30 - CONTEXT_GIB * len(jobs)), 1)
+    memory = free, context.Semaphore(free), context.Lock()
     for job in sorted(jobs, key=lambda job: list(CASES).index(job[0])):
         mine, theirs = context.Pipe()
         process = context.Process(target=_work, args=(*job, kernels, theirs, *memory))
@@ -38,9 +41,9 @@ def measure(jobs: list[tuple[str, str]], kernels: bool) -> dict[tuple[str, str],
     return results
 
 
-def _work(name: str, side: str, kernels: bool, pipe: Connection, memory: Any, claiming: Any) -> None:
+def _work(name: str, side: str, kernels: bool, pipe: Connection, free: int, memory: Any, claiming: Any) -> None:
     case = CASES[name]
-    gib = 0 if side == "ours" and name in STEPS else case.warming_gib  # our steps compile on meta tensors
+    gib = 0 if side == "ours" and name in STEPS else min(case.warming_gib, free)  # our steps compile on meta tensors
     try:
         with claiming:
             for _ in range(gib):

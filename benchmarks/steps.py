@@ -25,7 +25,11 @@ from k3train.train.setup import started
 from k3train.train.warm_up import compile_ahead
 
 CUDA = torch.device("cuda")
-PEER_TOKENS = 32_768  # of its micro-batch, at which both sides' memory is measured
+PEER_TOKENS = 32_768  # of its micro-batch, or one longer row; both sides' memory is measured at that size
+UNTUNED = (
+    "model={vocab:32000,hidden:768,layers:5,block:2,kda_heads:10,mla_heads:10,q_rank:192,kv_rank:96,"
+    "dense_width:3072,latent:384,expert_width:640,experts:96,top_k:6}"
+)
 
 
 def peer_micro_batch(shape: object) -> tuple[torch.nn.Module, Work]:
@@ -52,6 +56,7 @@ class Step:
     settings: Sequence[str] = ()
     whole_rows: bool = True
     peer: str | None = None  # another case whose peer this one shares
+    shape: str | None = None  # the peer's, if it is not the recipe's
 
     def warm(self, side: str) -> None:
         """The peer compiles on a few layers, which leaves the card's memory to others."""
@@ -59,7 +64,7 @@ class Step:
             recipe = load_recipe([f"recipe={self.recipe}", *self.settings])
             compile_ours(recipe.model, recipe.precision == "fp8")
             return
-        shape = peer().SHAPES[self.recipe]
+        shape = peer().SHAPES[self.shape or self.recipe]
         peer_micro_batch(replace(shape, mixers="KMKK", block=1))[1]()  # as many AttnRes sources as the whole has
         model, _ = peer_micro_batch(shape)
         for parameter in model.parameters():
@@ -69,7 +74,7 @@ class Step:
     def measure(self, side: str, list_kernels: bool) -> Figures:
         if side == "ours":
             return self.train(self.steps, list_kernels)
-        shape = peer().SHAPES[self.recipe]
+        shape = peer().SHAPES[self.shape or self.recipe]
         (model, micro_batch), wrap = peer_micro_batch(shape), as_graph if shape.graphed else lambda work: work
         micro_batch()
         memory = activation_gib(micro_batch)
@@ -96,7 +101,7 @@ class Step:
                     print_kernels(f"{self.recipe}, the update", lambda: trainer.update(outcome, lr=0), 12)
                 trainer.graphs.free()
                 trainer.graphs.enabled = False
-                rows_of_peer = PEER_TOKENS // micros[0].row
+                rows_of_peer = max(PEER_TOKENS // micros[0].row, 1)
                 small = micro_batches(partial(run.loader.batch, count), rows_of_peer, rows_of_peer, run.mesh, cp=1)
                 memory = activation_gib(lambda: trainer.gradients(small))
         rate, mfu = (statistics.median(row[name] for row in rows) for name in ("tokens_per_s", "mfu"))
@@ -149,7 +154,14 @@ class Slice:
         return {"ms": millis(work), "activation GiB": activation_gib(work)}
 
 
+def untuned(length: int) -> Step:
+    settings = UNTUNED, f"curriculum.stages=[{{length:{length},batch:262144,tokens:262144000}}]"
+    return Step("k3_1b", 20, steps=6, settings=settings, shape=f"untuned {length // 1024}K")
+
+
 STEPS = {
+    "untuned step, rows of 4K": untuned(4096),
+    "untuned step, rows of 64K": untuned(65_536),
     "step k3_1b": Step("k3_1b", 26, steps=6),
     "step k3_1b, packed documents": Step(
         "k3_1b", 10, steps=6, settings=["checkpoint.milestones=[6]"], whole_rows=False, peer="step k3_1b"
