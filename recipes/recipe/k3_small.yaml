@@ -5,7 +5,7 @@ defaults:
   - /curriculum: k3_small
   - _self_
 
-optim: {lr: 6e-3, warmup: 0.2}
+optim: {lr: 4e-3, warmup: 0.3}
 run: {micro_batch: 8192}
 checkpoint: {every: 50}
 eval: {every: 100, tokens: 65_536}
