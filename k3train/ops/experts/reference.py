@@ -46,7 +46,8 @@ def experts(
     total = torch.zeros_like(x, dtype=wide_dtype(x.dtype))
     groups = zip(tokens.split(counts), latents.split(counts), shares.split(counts), w13s, w2s, strict=True)
     for group, z, p, w13, w2 in groups:
-        total.index_add_(0, group, p * (_straight_through(situ_glu(z @ w13.T, caps), FP8, rounding.inputs) @ w2.T))
+        if len(group) or torch.is_grad_enabled():  # in training, even an idle expert needs its gradient of zeros
+            total.index_add_(0, group, p * (_straight_through(situ_glu(z @ w13.T, caps), FP8, rounding.inputs) @ w2.T))
     return total.to(x.dtype)
 
 
