@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from k3train.errors import require
+from k3train.errors import UserError, require
 
 JSON_FILE, TIKTOKEN_FILE, CONFIG_FILE = "tokenizer.json", "tiktoken.model", "tokenizer_config.json"
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -41,14 +41,19 @@ def _download(name: str) -> list[Path]:
     require(is_hub_name, f"tokenizer={name} does not exist: {choices}.")
 
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
-    files: list[Path] = []
-    for file in (JSON_FILE, TIKTOKEN_FILE, CONFIG_FILE):
-        if file != TIKTOKEN_FILE or not files:
-            with suppress(OSError, ValueError):
-                files.append(Path(hf_hub_download(name, file)))
-        require(files or file == JSON_FILE, f"tokenizer={name} is no path, and the hub does not give it: {choices}.")
-    return files
+    def download(file: str) -> list[Path]:
+        with suppress(EntryNotFoundError):
+            return [Path(hf_hub_download(name, file))]
+        return []
+
+    try:
+        main = download(JSON_FILE) or [Path(hf_hub_download(name, TIKTOKEN_FILE))]
+        return main + download(CONFIG_FILE)
+    except (OSError, ValueError, EntryNotFoundError) as error:
+        reason = " ".join(str(error).split()).rstrip(".")
+        raise UserError(f"tokenizer={name} is no path, and the hub does not give it ({reason}): {choices}.") from None
 
 
 def train(name: str, texts: list[bytes], folder: Path) -> None:

@@ -172,3 +172,12 @@ def test_damaged_token_files_are_refused(tmp_path, name, spoil, message):
     spoil(tmp_path / name)
     with pytest.raises(UserError, match=message):
         prepared(tmp_path / name)
+
+
+def test_the_reason_that_the_hub_gives_is_passed_on(tmp_path, monkeypatch):
+    def refuse(name, file):
+        raise OSError(f"Access to {name} is restricted.")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
+    with pytest.raises(UserError, match=r"\(Access to some/model is restricted\)"):
+        tokenizer_files.fetch("some/model", tmp_path)
