@@ -47,7 +47,8 @@ def _require_effect(checkpoint: Checkpoint, recipe: Recipe) -> None:
         f"{recipe.run.dir} already holds a run, which did not start from run.init_from={recipe.run.init_from}: "
         "set another run.dir, or leave run.init_from out to resume it.",
     )
-    changed = changes(*({"optim": asdict(each.optim), "precision": each.precision} for each in (before, recipe)))
+    old, new = ({"optim": asdict(each.optim), "precision": each.precision} for each in (before, recipe))
+    changed = changes(old, new)
     require(
         not changed or checkpoint.step < Curriculum(recipe.curriculum.stages).steps,
         f"The run in {recipe.run.dir} has finished, so this would change nothing: {'; '.join(changed)}. "

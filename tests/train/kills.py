@@ -24,7 +24,8 @@ def survive_kills(kills, folder, seed=0):
     settings = [f"data.path={corpus}", f"curriculum.stages=[{stages}]", "model.layers=2", "checkpoint.every=1"]
     settings += ["parallel.ep=2", "parallel.cp=[1,2]", "parallel.shard=0", "eval.tokens=128"]
     whole, killed = (tiny(*settings, f"run.dir={folder / name}") for name in ("whole", "killed"))
-    on_ranks(4, pretrain, whole)
+    patience = 300 + 30 * kills  # the run grows with them
+    on_ranks(4, pretrain, whole, timeout=patience)
     partial, config = folder / "killed/checkpoints/partial", folder / "killed/config.yaml"
     for _ in range(kills):
         config.unlink(missing_ok=True)
@@ -41,7 +42,7 @@ def survive_kills(kills, folder, seed=0):
             generator.shuffle(ranks)
         mid_save += modified(partial) not in (False, stale)
     resumed = max(saved_steps(folder / "killed"), default=0)
-    on_ranks(4, pretrain, killed)
+    on_ranks(4, pretrain, killed, timeout=patience)
     results = ("step", "loss", "grad_norm", "val_loss")
     assert logged(folder / "killed", *results) == logged(folder / "whole", *results)
     assert len({str(open_checkpoint(folder / name).manifest["files"]) for name in ("whole", "killed")}) == 1
