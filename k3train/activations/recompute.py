@@ -16,11 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 from k3train.model.attnres import Residuals
 from k3train.model.cache import Cache, Carry
-from k3train.model.head_groups import in_pieces, joined
 from k3train.model.kda import Kda
 from k3train.model.layer import Layer
 from k3train.model.mla import Mla
 from k3train.model.packing import Packing
+from k3train.model.views import in_pieces, joined
 from k3train.ops.kda import TAPS, StateScan
 from k3train.ops.linear import linears
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from k3train.config.activations import Policy
 from k3train.model.attnres import Residuals
-from k3train.model.head_groups import memory_of
 from k3train.model.packing import Packing
+from k3train.model.views import memory_of
 from k3train.ops.storage import LEAST_TILE, TILE, decode, encode
 
 PAGE = 1 << 25  # elements. torch rounds pinned memory up to a power of two, which a whole page already is

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from k3train.config.generate import CHUNK
 from k3train.model.cache import Cache
-from k3train.model.head_groups import joined, latent_attention
+from k3train.model.head_groups import latent_attention
 from k3train.model.mla import Mla
 from k3train.model.packing import Packing
 from k3train.model.stack import K3
+from k3train.model.views import joined
 from k3train.ops.matmul import wide_product
 
 

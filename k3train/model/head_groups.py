@@ -5,8 +5,8 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
+from k3train.model.views import in_pieces, joined, memory_of
 from k3train.ops.attention import KeyRanges, attention
 from k3train.ops.linear import linear, linears
 
@@ -30,21 +30,6 @@ def latent_attention(
     parts = (in_pieces(up, len(up) // heads * together) for up in ups)
     outputs, log_sum_exps = zip(*map(attend, *parts), strict=True)
     return outputs, joined(log_sum_exps)
-
-
-def in_pieces(x: Tensor, rows: int) -> Sequence[Tensor]:
-    """`split`, but one piece is x itself, whose gradient then needs no copy."""
-    return x.split(rows) if len(x) > rows else [x]
-
-
-def joined(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
-    """`cat`, but one piece is not copied."""
-    return torch.cat(list(pieces), dim) if len(pieces) > 1 else pieces[0]
-
-
-def memory_of(x: Tensor) -> StorageWeakRef:
-    """Equal for all views of one tensor, on any device, and never for a later tensor at the same address."""
-    return StorageWeakRef(x.untyped_storage())
 
 
 @contextmanager

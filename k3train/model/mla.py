@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from k3train.config.model import ModelConfig
-from k3train.model.head_groups import joined, latent_attention
+from k3train.model.head_groups import latent_attention
 from k3train.model.packing import Packing
+from k3train.model.views import joined
 from k3train.model.weights import matrix, vector
 from k3train.ops.gates import sigmoid_gate
 from k3train.ops.linear import linear, linears

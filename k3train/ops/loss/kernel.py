@@ -1,4 +1,4 @@
-"""Cross-entropy and its gradient in one pass over each row. The softmax's sum is left for the caller to divide by."""
+"""The logits, then cross-entropy and its gradient in one pass over each row. The caller divides by softmax's sum."""
 
 from collections.abc import Callable
 
