@@ -19,12 +19,6 @@ def still_to_do(ladder: Ladder) -> tuple[int, float]:
     return sum(steps for _, steps in left), sum(point.flops * steps / point.steps for point, steps in left)
 
 
-def dearest_first(ladders: Sequence[Ladder]) -> list[Ladder]:
-    """Those that are unfinished."""
-    left = [(ladder, *still_to_do(ladder)) for ladder in ladders]
-    return [ladder for ladder, steps, _ in sorted(left, key=lambda entry: -entry[2]) if steps]
-
-
 def cost(ladders: Sequence[Ladder], forecast_flops: float) -> str:
     rows = [("variant", "width", "active", "points", "to run", "longest", "steps", "FLOPs")]
     total = forecast_flops

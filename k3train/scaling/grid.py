@@ -94,6 +94,10 @@ class Grid:
     def data(self) -> DataConfig:
         return self.loaded(*self.lines[0][:2]).data
 
+    @property
+    def device(self) -> str:
+        return self.loaded(*self.lines[0][:2]).run.device
+
     def ladders(self) -> list[Ladder]:
         ladders = []
         for line in self.lines:

@@ -14,43 +14,37 @@ from k3train.errors import require
 from k3train.plan.choose import ROOM, Planner
 from k3train.plan.machines import GIB, this_machine
 from k3train.scaling.config import SweepConfig
-from k3train.scaling.cost import dearest_first
-from k3train.scaling.grid import Ladder
+from k3train.scaling.grid import Grid, Ladder
 
 IDLE = GIB / 2  # a process with torch loaded, before it holds a model
 Failures = list[tuple[Ladder, str]]
 
 
 class Local:
-    def __init__(self, config: SweepConfig, device: str) -> None:
-        self.config = config
-        self.cores = torch.get_num_threads()  # which heeds OMP_NUM_THREADS and the process's affinity
-        self.workers: dict[int, Worker] = {}
-        self.cards: list[str] = []  # for each point that may run at once, with one worker on a GPU
+    def __init__(self, grid: Grid) -> None:
+        self.config, device = (config := grid.config), grid.device
+        cores = torch.get_num_threads()  # which heeds OMP_NUM_THREADS and the process's affinity
         gpus = 0 if device == "cpu" else torch.cuda.device_count()
         if gpus or device == "cuda":
             require(config.ranks <= gpus, f"ranks={config.ranks} found {gpus} GPUs: lower it, or set run.device=cpu.")
             names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
             groups = zip(*[iter(names[:gpus])] * config.ranks, strict=False)
-            self.cards = [",".join(group) for group in groups]
-
-    def seats(self, ladders: Sequence[Ladder]) -> list[str]:
-        """Each worker's GPUs. Finished ladders count too, so that a resumed sweep has as many threads as before."""
-        workers, ranks = self.config.workers, self.config.ranks
-        if not (self.cards or workers):
-            workers = min(self.cores, _processes_that_fit(ladders, ranks)) // ranks
-        return ((self.cards or [""]) * (workers or 1))[: len(ladders)]
+            self.seats = [",".join(group) for group in groups] * (config.workers or 1)
+        else:
+            self.seats = [""] * (config.workers or max(min(cores, _processes_that_fit(grid)) // config.ranks, 1))
+        # Cores with no ladder stay idle: on a busy machine, threads make a small model many times slower.
+        self.threads = max(cores // (len(self.seats) * config.ranks), 1)
+        self.workers: dict[int, Worker] = {}
 
     def run(self, ladders: Sequence[Ladder]) -> Iterator[Failures]:
         """Yields now and then, until all have ended: the ladders that failed meanwhile, each with the reason."""
-        waiting, busy, seats = dearest_first(ladders)[::-1], dict[int, Ladder](), self.seats(ladders)
-        threads = max(self.cores // (len(seats) * self.config.ranks), 1)
+        waiting, busy = list(reversed(ladders)), dict[int, Ladder]()
         while waiting or busy:
-            for seat in [seat for seat in range(len(seats)) if seat not in busy][: len(waiting)]:
+            for seat in [seat for seat in range(len(self.seats)) if seat not in busy][: len(waiting)]:
                 if seat not in self.workers:
-                    self.workers[seat] = Worker(seats[seat], self.config)
+                    self.workers[seat] = Worker(self.seats[seat], self.threads, self.config)
                 busy[seat] = waiting.pop()
-                self.workers[seat].give(busy[seat], threads)
+                self.workers[seat].give(busy[seat])
             ready, failures = wait([self.workers[seat].pipe for seat in busy], timeout=0.5), []
             for seat in [seat for seat in busy if self.workers[seat].pipe in ready]:
                 ladder = busy.pop(seat)
@@ -68,25 +62,25 @@ class Local:
             worker.process.join()
 
 
-def _processes_that_fit(ladders: Sequence[Ladder], ranks: int) -> int:
+def _processes_that_fit(grid: Grid) -> int:
     """In the host's memory, of which each point plans as if it had all."""
-    host = this_machine(torch.device("cpu"))
-    shapes = {point.line._replace(lr=1, seed=None): point.recipe for *_, point in ladders}.values()
+    host, ranks = this_machine(torch.device("cpu")), grid.config.ranks
+    shapes = map(grid.recipe, {line._replace(lr=1, seed=None) for line in grid.lines})
     needed = max(plan.needed for recipe in shapes for plan in Planner.of(recipe, ranks, host.running(recipe)).plans())
     return int(ROOM * host.memory / (needed + IDLE))
 
 
 class Worker:
-    def __init__(self, gpus: str, config: SweepConfig) -> None:
+    def __init__(self, gpus: str, threads: int, config: SweepConfig) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, gpus, config.ranks, config.checkpoints))
+        self.process = context.Process(target=_serve, args=(theirs, gpus, threads, config.ranks, config.checkpoints))
         self.process.start()
         theirs.close()
 
-    def give(self, ladder: Ladder, threads: int) -> None:
+    def give(self, ladder: Ladder) -> None:
         with suppress(ConnectionError):  # `answer` will say that it has died
-            self.pipe.send((ladder, threads))
+            self.pipe.send(ladder)
 
     def answer(self) -> str | None:
         try:
@@ -96,9 +90,10 @@ class Worker:
             return f"Its worker died with exit code {self.process.exitcode}."
 
 
-def _serve(pipe: Connection, gpus: str, ranks: int, keep_checkpoints: bool) -> None:
+def _serve(pipe: Connection, gpus: str, threads: int, ranks: int, keep_checkpoints: bool) -> None:
     """Ends after a failure, which may have left CUDA unusable."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = gpus
+    os.environ |= {"CUDA_VISIBLE_DEVICES": gpus, "OMP_NUM_THREADS": str(threads)}
+    torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the sweep hears Ctrl-C too, and ends its workers
     Thread(target=_end_with_parent, daemon=True).start()
 
@@ -107,10 +102,7 @@ def _serve(pipe: Connection, gpus: str, ranks: int, keep_checkpoints: bool) -> N
     with suppress(EOFError, ConnectionError):
         reason = None
         while not reason:
-            ladder, threads = pipe.recv()
-            os.environ["OMP_NUM_THREADS"] = str(threads)  # for the ranks that torchrun starts
-            torch.set_num_threads(threads)
-            pipe.send(reason := climb(ladder, ranks, keep_checkpoints))
+            pipe.send(reason := climb(pipe.recv(), ranks, keep_checkpoints))
 
 
 def _end_with_parent() -> None:

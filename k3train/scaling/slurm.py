@@ -10,9 +10,7 @@ from typing import Any
 
 from k3train.errors import UserError, require
 from k3train.scaling import records
-from k3train.scaling.config import SweepConfig
-from k3train.scaling.cost import dearest_first
-from k3train.scaling.grid import Ladder
+from k3train.scaling.grid import Grid, Ladder
 from k3train.scaling.ladder import climb
 from k3train.scaling.local import Failures
 
@@ -31,14 +29,14 @@ class Job:
 
 
 class Slurm:
-    def __init__(self, config: SweepConfig, device: str) -> None:
+    def __init__(self, grid: Grid) -> None:
         require(find_spec("submitit"), "launcher=slurm needs submitit: run pip install submitit.")
         import submitit
 
-        self.config, self.folder = config, Path(config.output, "slurm")
+        self.config, self.folder = (config := grid.config), Path(grid.config.output, "slurm")
         parameters = asdict(config.slurm)
         options: dict[str, Any] = {"cpus_per_task": 4 * config.ranks} | (
-            {} if device == "cpu" else {"gpus_per_node": config.ranks}
+            {} if grid.device == "cpu" else {"gpus_per_node": config.ranks}
         )
         for name, _, value in (option.lstrip("-").partition("=") for option in parameters.pop("options")):
             options[name.replace("-", "_")] = value or True
@@ -53,7 +51,7 @@ class Slurm:
         from submitit import SlurmJob
         from submitit.core.utils import FailedJobError
 
-        named, file = {ladder[-1].name: ladder for ladder in dearest_first(ladders)}, self.folder / "jobs.json"
+        named, file = {ladder[-1].name: ladder for ladder in ladders}, self.folder / "jobs.json"
         ids = records.read(file).get("jobs", {})
         earlier: dict[str, Any] = {name: SlurmJob(self.folder, ids[name]) for name in named if name in ids}
         jobs = {name: job for name, job in earlier.items() if job.state != "UNKNOWN" and not job.done()}

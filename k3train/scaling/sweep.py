@@ -12,7 +12,7 @@ from k3train.fitting.config import FitConfig
 from k3train.report.sweep import publish
 from k3train.scaling import records
 from k3train.scaling.config import SweepConfig
-from k3train.scaling.cost import cost
+from k3train.scaling.cost import cost, still_to_do
 from k3train.scaling.forecast import forecast, planned, settle
 from k3train.scaling.grid import Grid, Ladder, Point
 from k3train.scaling.local import Local
@@ -27,7 +27,7 @@ def sweep(config: SweepConfig) -> None:
     )
     require(stored or is_free, f"{folder} holds something other than a sweep: set another output.")
     kind = Local if config.launcher == "local" else Slurm  # it may refuse, so it comes before the data
-    launcher = None if config.dry_run else kind(config, grid.recipe(grid.lines[0]).run.device)
+    launcher = None if config.dry_run else kind(grid)
     manifest = _choose_data(grid, stored)
     ladders = grid.ladders()
     points = [point for ladder in ladders for point in ladder]
@@ -60,12 +60,13 @@ def sweep(config: SweepConfig) -> None:
 
 
 def _train(launcher: Local | Slurm, ladders: Sequence[Ladder], table: Sequence[Point]) -> dict[str, str]:
-    """Runs what is unfinished, and keeps runs.csv current. Returns why each failed point did."""
+    """Runs what is unfinished, the dearest first, and keeps runs.csv current. Returns why each failed point did."""
     folder, failures = Path(launcher.config.output), dict[str, str]()
     points = [point for ladder in ladders for point in ladder]
     waiting = [point for point in points if not records.result(point)]
     records.write_table(folder, table, failures)
-    for failed in launcher.run(ladders):
+    unfinished = [ladder for ladder in ladders if still_to_do(ladder)[0]]
+    for failed in launcher.run(sorted(unfinished, key=lambda ladder: -still_to_do(ladder)[1])):
         failures |= {point.name: why for ladder, why in failed for point in ladder if not records.result(point)}
         ended = [point for point in waiting if point.name in failures or records.result(point)]
         for point in ended:

@@ -2,7 +2,6 @@
 
 import json
 import re
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,10 +10,9 @@ from k3train.data import Curriculum, Loader
 from k3train.errors import UserError
 from k3train.model.counts import count
 from k3train.optim.schedule import learning_rate
-from k3train.scaling import local, records
+from k3train.scaling import records
 from k3train.scaling import sweep as driver
 from k3train.scaling.config import load_sweep
-from k3train.scaling.cost import dearest_first
 from k3train.scaling.grid import Grid
 from k3train.scaling.ladder import diverged
 from k3train.scaling.local import Local
@@ -112,17 +110,12 @@ def test_a_folder_of_other_files_or_of_a_newer_format_is_left_alone(corpus, tmp_
     assert (tmp_path / "runs.csv").read_text() == "mine"
 
 
-@pytest.mark.parametrize(
-    ("seeds", "gib", "expected"), [(9, 64, (8, 1)), (2, 64, (2, 4)), (9, 2, (3, 2)), (9, 0.1, (1, 8))]
-)
-def test_workers_on_a_cpu_fit_its_memory_and_share_all_its_cores(corpus, tmp_path, monkeypatch, seeds, gib, expected):
+@pytest.mark.parametrize(("gib", "workers", "threads"), [(256, 8, 1), (20, 2, 4), (4, 1, 8)])
+def test_a_cpu_gets_no_more_workers_than_its_memory_holds(monkeypatch, gib, workers, threads):
     monkeypatch.setattr("torch.get_num_threads", lambda: 8)
     monkeypatch.setattr("k3train.plan.machines.host_memory", lambda: gib * 2**30)
-    monkeypatch.setattr(local, "Worker", worker := Mock())
-    monkeypatch.setattr(local, "wait", lambda *_, **__: [])
-    grid = grid_of(corpus, tmp_path, "tokens=[640]", "workers=null", f"seeds={list(range(seeds))}")
-    next(Local(grid.config, "cpu").run(grid.ladders()))
-    assert (worker.call_count, worker().give.call_args.args[1]) == expected
+    local = Local(Grid(load_sweep(["widths=[32,256]", "run.device=cpu", "output=unused"])))  # about 7 GiB for the wider
+    assert (len(local.seats), local.threads) == (workers, threads)
 
 
 def test_a_table_with_edits_or_other_results_is_set_aside(corpus, tmp_path):
@@ -154,7 +147,7 @@ def test_a_planted_law_is_recovered_and_its_forecast_precedes_the_run(corpus, tm
 
     class Planted(Local):
         def run(self, ladders):
-            for point in (point for ladder in dearest_first(ladders) for point in ladder):
+            for point in (point for ladder in ladders for point in ladder):
                 seen.append((point.name, records.read(tmp_path / "forecast.json"), capsys.readouterr().out))
                 params = count(point.recipe.model).active
                 loss = LAW["E"] + LAW["A"] / params ** LAW["alpha"] + LAW["B"] / point.tokens ** LAW["beta"]

@@ -89,9 +89,9 @@ def test_slurm_gets_one_array_and_a_restarted_sweep_finds_it_again(corpus, tmp_p
         (tools / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
     monkeypatch.setattr("k3train.scaling.slurm.SECONDS_BETWEEN_LOOKS", 0.1)
-    grid = grid_of(corpus, tmp_path / "out", "tokens=[128]", "seeds=[0,1]", "slurm.partition=small")
+    grid = grid_of(corpus, tmp_path / "out", "tokens=[128]", "seeds=[0,1]", "slurm.partition=small", "run.device=auto")
     ladders = grid.ladders()
-    assert not any(islice(Slurm(grid.config, "auto").run(ladders), 3000))
+    assert not any(islice(Slurm(grid).run(ladders), 3000))
     assert all(records.result(point) for (point,) in ladders)
     (script,) = (tools / "sbatch.calls").read_text().split()
     assert all(
@@ -101,7 +101,7 @@ def test_slurm_gets_one_array_and_a_restarted_sweep_finds_it_again(corpus, tmp_p
     shutil.rmtree(tmp_path / "out/points")  # as if the jobs were still queued
     for file in (tmp_path / "out/slurm").glob("*_result.pkl"):
         file.unlink()
-    again = Slurm(grid.config, "auto").run(ladders)
+    again = Slurm(grid).run(ladders)
     assert next(again) == [] and (tools / "sbatch.calls").read_text().split() == [script]
     (tools / "sacct.state").write_text("CANCELLED")
     submitit.SlurmJob.watcher.update()
