@@ -5,9 +5,8 @@ from torch import Tensor
 
 def advance(direction: Tensor, momentum: Tensor, grad: Tensor, scale: Tensor, beta: float, nesterov: bool) -> None:
     """Add the scaled gradient to the momentum, and write the direction to orthogonalise."""
-    grad = scale * grad
-    momentum.mul_(beta).add_(grad)
-    direction.copy_(grad + beta * momentum if nesterov else momentum)
+    momentum.mul_(beta).addcmul_(grad, scale)
+    direction.copy_((beta * momentum).addcmul_(grad, scale) if nesterov else momentum)
 
 
 def gram(x: Tensor, gain: Tensor | float, shift: Tensor | float) -> Tensor:
@@ -19,5 +18,5 @@ def gram(x: Tensor, gain: Tensor | float, shift: Tensor | float) -> Tensor:
 
 def descend(update: Tensor, master: Tensor, weight: Tensor, lr: Tensor, gain: float, decay: float) -> None:
     """Step the master along the orthogonalised update, and round it into the compute weight."""
-    master.sub_(lr * (gain * update.to(master.dtype) + decay * master))
+    master.addcmul_(master, lr, value=-decay).addcmul_(update, lr, value=-gain)
     weight.copy_(master)
