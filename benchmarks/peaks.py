@@ -31,6 +31,8 @@ def random_rows(length: int, documents: int, vocab: int, rows: Sequence[int]) ->
 
 
 def main(arguments: Sequence[str]) -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("The benchmark needs a GPU.")
     (documents,), settings = take(arguments, "documents")
     recipe = load_recipe(settings)
     machine = this_machine(device := pick_device(recipe.run.device)).running(recipe)

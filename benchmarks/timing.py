@@ -36,7 +36,7 @@ def millis(work: Work) -> float:
 
 def kernels(work: Work, calls: int = 1) -> list[Any]:
     """The GPU kernels of these calls, slowest first."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
         for _ in range(calls):
             work()
         torch.cuda.synchronize()
