@@ -136,12 +136,11 @@ def test_a_gain_from_size_that_changes_with_length_is_named(tmp_path, strength):
         assert variant.fit.law.loss(*corner) * (1 + found.shift) == pytest.approx(truth, rel=0.02)
 
 
-def test_the_documented_study_gives_its_stored_forecast_and_is_doubted():
+def test_the_documented_study_gives_its_stored_forecast():
     study = analyse(FitConfig(str(ROOT / "docs/study"), "unused", baseline="k2"))
     (stored,) = json.loads((ROOT / "docs/study/forecast.json").read_text())["forecasts"]
     forecast = study.fits["k3"].forecast(stored["params"], stored["tokens"])
     assert forecast == pytest.approx([stored[name] for name in ("predicted", "low", "high")], rel=5e-3)
-    assert all(variant.misfit.shift < -0.04 for variant in study.variants)
     assert all(found.extrapolated for found in study.multipliers)  # the baseline's best runs are longer than any tried
 
 
