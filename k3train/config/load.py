@@ -44,7 +44,9 @@ def load(schema: type[T], arguments: Sequence[str], files: Sequence[str] = (), f
             settings = compose("_root", [_quoted(argument) for argument in arguments])
             _require_flat(schema, OmegaConf.to_container(settings))
             return cast(T, OmegaConf.to_object(settings))
-    except (HydraException, OmegaConfBaseException, YAMLError, UnicodeError) as error:
+    except UserError:
+        raise
+    except (HydraException, OmegaConfBaseException, YAMLError, ValueError) as error:
         raise UserError(_explain(error, schema)) from None
 
 
@@ -124,6 +126,8 @@ def _require_flat(kind: object, value: object, name: str = "") -> None:
 def _explain(error: BaseException, schema: type) -> str:
     if isinstance(error, UnicodeError):
         return f"A YAML file of settings cannot be read ({error}): save it as UTF-8."
+    if "Config group override" in str(error):
+        return "model= and curriculum= take the name of a recipe, such as k3_small, or a mapping of settings."
     if isinstance(error, MissingConfigException):
         choices = f"one of {', '.join(error.options)}" if error.options else "a name such as recipe/k3_small"
         return f"{error.missing_cfg_file} is not known: use {choices}."

@@ -27,7 +27,7 @@ class Option(NamedTuple):
 class Plan(NamedTuple):
     option: Option
     memory: Memory  # of the fullest rank
-    needed: float  # its peak, and what the allocator holds beside that because of CUDA graphs
+    needed: float  # its peak, and beside that what CUDA graphs hold or, on a CPU, a checkpoint's copy
     host: float  # bytes that a rank offloads, at the most
     device_load: float  # each is a share of that memory
     host_load: float
@@ -93,7 +93,7 @@ class Planner(NamedTuple):
         peaks = [peak(*self, rank, option.passes, option.work) for rank in ranks or range(self.layout.parallel.pp)]
         memory, host = max((memory for memory, _ in peaks), key=sum), max(host for _, host in peaks)
         saved = memory.gradients + memory.optimiser  # a checkpoint's copy of masters and moments is on the host too
-        needed = memory.total + unshared(*self, option.work)
+        needed = memory.total + unshared(*self, option.work) + saved * (not self.machine.host_memory)
         host_load = host and (host + saved) / self.machine.host_memory
         return Plan(option, memory, needed, host, needed / self.machine.memory, host_load)
 

@@ -29,6 +29,7 @@ def python(*arguments, cwd):
         ("curriculum.stages=[{length:8}]", "curriculum.stages.0.tokens has no value"),
         ("recipe=k3_huge", "recipe=k3_huge is not known: use one of .*k3_small"),
         ("model=k3_huge", "k3_huge is not known: use one of .*k3_small"),
+        ("model=null", "take the name of a recipe"),
         ("model.hidden=wide", "model.hidden.*'wide'"),
         ("model.hidden=0", "model.hidden=0 is too small"),
         ("model.top_k=8", "model.top_k=8 must be below model.experts=8"),
