@@ -30,6 +30,8 @@ def share(size: int, like: Tensor, group: Group) -> tuple[Tensor, Any]:
     require(like.is_cuda, "parallel.transport=symmetric needs GPUs: use parallel.transport=collective.")
     assert group.handle
     buffer = symmetric_memory.empty(size, dtype=like.dtype, device=like.device)
+    # torch only queues the zeroing of the buffer and its signals, which must not follow a faster peer's first write.
+    torch.cuda.current_stream().record_event().synchronize()
     return buffer, symmetric_memory.rendezvous(buffer, group.handle)
 
 
