@@ -72,11 +72,26 @@ def recorded_store(recipe: Recipe) -> Path | None:
     return None
 
 
+def require_same_start(recipe: Recipe) -> None:
+    """Resuming ignores `run.init_from`, so another one is meant for a new run, and the old must not pass for that."""
+    first, given = next(iter(_launches(Path(recipe.run.dir))), {}), _start(recipe)
+    require(
+        given in (None, first.get("init_from", given)),
+        f"{recipe.run.dir} already holds a run, which did not start from run.init_from={given}: "
+        "set another run.dir, or leave run.init_from out to resume it.",
+    )
+
+
+def _start(recipe: Recipe) -> str | None:
+    return str(Path(recipe.run.init_from).expanduser()) if recipe.run.init_from else None
+
+
 def record_launch(recipe: Recipe, resumed: Checkpoint | None, ranks: int) -> None:
     folder, launch = Path(recipe.run.dir), {"time": datetime.now(UTC).isoformat(timespec="seconds"), "ranks": ranks}
     launch |= {"budget": Curriculum(recipe.curriculum.stages).tokens, "after_step": resumed.step if resumed else 0}
     launch |= {"micro_batch": recipe.run.micro_batch, "activations": recipe.run.activations}
     launch["changes"] = changes(resumed.manifest["recipe"], asdict(recipe)) if resumed else []
+    launch |= {} if resumed else {"init_from": _start(recipe)}
     if (file := folder / "config.yaml").exists() and not (resumed or (folder / LAUNCHES).exists()):
         print(f"warning: a run writes its own {file.name}, so yours is now {set_aside(file)}.", file=sys.stderr)
     replace_file(folder / LAUNCHES, json.dumps([*(_launches(folder) if resumed else []), launch], indent=1))

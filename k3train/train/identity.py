@@ -42,11 +42,6 @@ def require_same_run(checkpoint: Checkpoint, recipe: Recipe, store: TokenStore) 
 def _require_effect(checkpoint: Checkpoint, recipe: Recipe) -> None:
     """Settings that resuming would ignore are meant for a new run, and the old one must not pass for that."""
     before = saved_recipe(checkpoint)
-    require(
-        recipe.run.init_from in (None, before.run.init_from),
-        f"{recipe.run.dir} already holds a run, which did not start from run.init_from={recipe.run.init_from}: "
-        "set another run.dir, or leave run.init_from out to resume it.",
-    )
     old, new = ({"optim": asdict(each.optim), "precision": each.precision} for each in (before, recipe))
     changed = changes(old, new)
     require(

@@ -16,7 +16,7 @@ from k3train.optim.schedule import learning_rate
 from k3train.parallel.mesh import Mesh
 from k3train.train.batches import MicroBatch, Work, stage_batches
 from k3train.train.checkpoint import newest_whole
-from k3train.train.folder import record_launch
+from k3train.train.folder import record_launch, require_same_start
 from k3train.train.identity import identity, require_same_run, resumed_loader
 from k3train.train.init_from import load_initial
 from k3train.train.metrics import Row
@@ -40,6 +40,7 @@ class Run:
         self.resumed_step = self.resumed.step if self.resumed else 0
         if self.resumed:
             require_same_run(self.resumed, recipe, store)
+            require_same_start(recipe)
             self.loader = resumed_loader(self.resumed, loader)
         self.decoder = Decoder(_spare_cores(mesh) if store.media else 0)
         self.trainer = Trainer(recipe, mesh, dtype)

@@ -38,7 +38,8 @@ def saved_tokenizer(checkpoint: Checkpoint, moved_to: str | None = None, otherwi
 
 def released_tokenizer(folder: Path) -> SavedTokenizer | None:
     found = (folder / JSON_FILE).exists() or (folder / TIKTOKEN_FILE).exists()
-    return SavedTokenizer(folder, released_setting(folder, "eos_token_id"), {}) if found else None
+    ends = released_setting(folder, "eos_token_id")  # one id, or several
+    return SavedTokenizer(folder, ends[0] if isinstance(ends, list) else ends, {}) if found else None
 
 
 def same_tokens(first: Vocabulary, second: Vocabulary) -> bool:

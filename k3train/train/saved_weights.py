@@ -14,7 +14,7 @@ from torch import Tensor
 
 from k3train.config.model import ModelConfig
 from k3train.config.recipe import Recipe
-from k3train.data.config import Stage
+from k3train.data.config import SECRET_IN_URI, Stage
 from k3train.data.curriculum import Curriculum
 from k3train.data.store import TokenStore, is_store
 from k3train.errors import UserError, require
@@ -25,7 +25,12 @@ DTYPES = {"F32": "<f4", "F64": "<f8"}  # of masters and router biases
 
 
 def saved_recipe(checkpoint: Checkpoint) -> Recipe:
-    return cast(Recipe, OmegaConf.to_object(OmegaConf.merge(Recipe, checkpoint.manifest["recipe"])))
+    """Without any URI that holds a secret: a new run refuses one, but a checkpoint must open whatever it holds."""
+    settings = OmegaConf.merge(Recipe, checkpoint.manifest["recipe"])
+    for location in ("data.path", "data.held_out_path", "data.media.root"):
+        if SECRET_IN_URI.match(OmegaConf.select(settings, location) or ""):
+            OmegaConf.update(settings, location, None)
+    return cast(Recipe, OmegaConf.to_object(settings))
 
 
 def saved_config(checkpoint: Checkpoint) -> ModelConfig:

@@ -24,7 +24,8 @@ from k3train.train.checkpoint import open_checkpoint
 from k3train.train.export import write_weights
 from k3train.train.init_from import check_initial, load_initial
 from k3train.train.loop import pretrain
-from k3train.train.saved_weights import saved_weights
+from k3train.train.saved_tokenizer import released_tokenizer
+from k3train.train.saved_weights import saved_recipe, saved_weights
 from k3train.train.setup import prepared
 from k3train.train.trainer import Trainer
 from tests.ranks import on_ranks
@@ -158,6 +159,18 @@ def test_a_checkpoint_that_is_pruned_in_mid_read_is_named(run, tmp_path):
     shutil.rmtree(tmp_path / "step-1")
     with pytest.raises(UserError, match="step-1 was pruned"):
         stored.fill(torch.zeros(1), "head")
+
+
+def test_a_checkpoint_opens_though_its_data_uri_would_now_be_refused(run):
+    checkpoint = open_checkpoint(run)
+    checkpoint.manifest["recipe"]["data"]["path"] = "abfs://books/train.jsonl?sv=1&sig=secret"
+    assert saved_recipe(checkpoint).data.path is None
+
+
+def test_the_first_of_several_ends_of_text_is_taken(run, tmp_path):
+    config = json.loads((file := exported(run, tmp_path) / "config.json").read_text())
+    file.write_text(json.dumps(config | {"eos_token_id": [256, 10]}))
+    assert released_tokenizer(file.parent).load().vocabulary.end_of_text == 256
 
 
 def test_a_store_that_has_moved(run, tmp_path):

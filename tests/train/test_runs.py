@@ -143,6 +143,9 @@ def test_ranks_must_share_their_settings_and_their_folder(recipe, tmp_path, sett
 def test_a_run_starts_from_the_weights_of_another(finished, recipe, tmp_path):
     pretrain(recipe(f"run.init_from={finished}", "run.stop_step=1"))
     assert logged(tmp_path)[0]["loss"] < 3 < logged(finished)[0]["loss"]
+    pretrain(recipe("run.stop_step=2"))
+    pretrain(recipe(f"run.init_from={finished}/", "run.stop_step=3"))  # it is still the run that started there
+    assert len(logged(tmp_path)) == 3
 
 
 def test_steps_after_the_checkpoint_are_logged_once(finished, recipe, tmp_path):
