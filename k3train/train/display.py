@@ -2,9 +2,7 @@
 
 import sys
 import time
-from contextlib import suppress
 from datetime import timedelta
-from typing import TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -17,27 +15,11 @@ from k3train.units import short
 SECONDS_BETWEEN_LINES = 10
 
 
-class Screen:
-    """Standard output, whose loss to a closed pipe or a dropped connection must not end a run before it has saved."""
-
-    def __init__(self) -> None:
-        self.stream = sys.stdout
-        self.encoding, self.isatty = self.stream.encoding, self.stream.isatty
-
-    def write(self, text: str) -> None:
-        with suppress(OSError):
-            self.stream.write(text)
-            self.stream.flush()
-
-    def flush(self) -> None:
-        """`write` has."""
-
-
 class Display:
     def __init__(self, curriculum: Curriculum) -> None:
         self.curriculum = curriculum
         width = None if sys.stdout.isatty() else 120
-        self.console = Console(file=cast(TextIO, Screen()), markup=False, highlight=False, emoji=False, width=width)
+        self.console = Console(markup=False, highlight=False, emoji=False, width=width)
         self.bar = Progress(BarColumn(None), TextColumn("{task.description}"), console=self.console, expand=True)
         self.task = self.bar.add_task("starting", total=curriculum.tokens)
         self.printed_at = -float("inf")

@@ -9,7 +9,6 @@ import shutil
 import signal
 import time
 from collections import Counter
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -129,15 +128,6 @@ def test_metrics_outlive_an_editor_and_whatever_a_crash_leaves_after_them(recipe
     file.write_bytes(edited + b"\0\0\0\n")
     pretrain(recipe("run.stop_step=3"))
     assert file.read_bytes().startswith(edited) and json.loads(file.read_bytes()[len(edited) :])["step"] == 3
-
-
-def test_a_closed_pipe_does_not_end_the_run(recipe, tmp_path, monkeypatch):
-    reader, writer = os.pipe()
-    os.close(reader)
-    with suppress(BrokenPipeError), os.fdopen(writer, "w") as pipe, monkeypatch.context() as patches:
-        patches.setattr("sys.stdout", pipe)
-        pretrain(recipe("run.stop_step=2"))
-    assert saved_steps(tmp_path) == [2]
 
 
 def test_the_advice_after_non_finite_steps_is_accepted(recipe, tmp_path, monkeypatch):
