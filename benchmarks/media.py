@@ -55,7 +55,7 @@ def video_file(frames: Iterable[np.ndarray], fps: int = 24, format: str = "matro
         stream = container.add_stream("libx264", fps, {"crf": str(crf), "preset": "veryfast"})
         for number, frame in enumerate(frames):
             if not number:
-                stream.height, stream.width, _ = frame.shape
+                stream.cctx.height, stream.cctx.width, _ = frame.shape
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode(None))
     return file.getvalue()
@@ -142,7 +142,7 @@ def _planted_videos(path: Path, rng: np.random.Generator) -> Iterator[tuple[str,
 
     with av.open(path) as container:
         stream = container.streams.video[0]
-        size = {"width": stream.width // 4 * 2, "height": stream.height // 4 * 2}
+        size = {"width": stream.cctx.width // 4 * 2, "height": stream.cctx.height // 4 * 2}
         fps, frames = stream.guessed_rate, [x.to_ndarray(format="rgb24", **size) for x in container.decode(stream)]
     middle = len(frames) // 2
     grain = (rng.normal(0, 3, frames[0].shape) for _ in range(int(3 * fps)))

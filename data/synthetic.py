@@ -145,8 +145,8 @@ class Tasks:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Positions 1 to `stop` of a sample: text with these notes spread evenly over it. And where each starts."""
         text = self._draw(stop - 1 - len(notes), rng)
-        places = (np.arange(len(sizes)) + rng.random(len(sizes))) * len(text) / len(sizes)
-        places = self._nudged(text, places.astype(np.int64))
+        spread = (np.arange(len(sizes)) + rng.random(len(sizes))) * len(text) / len(sizes)
+        places = self._nudged(text, spread.astype(np.int64))
         return np.insert(text, places.repeat(sizes), notes), 1 + places + sizes.cumsum() - sizes
 
     def _reorder(self, count: int, length: int, rng: np.random.Generator) -> Sample:

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class Group:
         sent = [len(x)] * self.size
         return self.exchange(x.expand(self.size, *x.shape).flatten(0, 1), sent, sizes or sent)
 
-    def collect(self, value: T) -> list[T]:
+    def collect[T](self, value: T) -> list[T]:
         """Every rank's value. It is also a barrier."""
         values = [value] * self.size
         if self.size > 1:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -57,7 +57,7 @@ def arrange(world: Group, config: ParallelConfig, device: torch.device) -> Mesh:
         if size in (1, world.size):
             return Group() if size == 1 else world
         members = torch.arange(world.size).view(-1, size, stride).mT.flatten(0, 1).tolist()
-        handle, _ = dist.new_subgroups_by_enumeration(members, timeout=patience)
+        handle: Any = dist.new_subgroups_by_enumeration(members, timeout=patience)[0]
         return Group(handle, dist.get_rank(handle), size)
 
     width, shards = world.size // config.pp, config.shards(world.size)
@@ -67,10 +67,11 @@ def arrange(world: Group, config: ParallelConfig, device: torch.device) -> Mesh:
         return Spread(group(split), group(copy // split, split), group(width // copy, copy))
 
     stage, matrices = group(width), spread(1)
+    background: Any = dist.new_group(backend="gloo", timeout=patience) if world.size > 1 else world.handle
     return Mesh(
         device,
         world,
-        background=replace(world, handle=dist.new_group(backend="gloo", timeout=patience)) if world.size > 1 else world,
+        background=replace(world, handle=background),
         pipeline=group(config.pp, width),
         stage=stage,
         contexts={size: group(size) for size in sorted(set(config.cp))},

@@ -105,7 +105,7 @@ class Pipeline:
     ) -> Callable[..., object]:
         from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
 
-        from k3train.parallel.receiving import ReceivingStage
+        from k3train.parallel.receiving import LeanStage
 
         training = torch.is_grad_enabled()
 
@@ -116,7 +116,7 @@ class Pipeline:
         hops = [example(cut.tensors - self.has(after), *shape) for after, cut in enumerate(self.cuts, 1)]
         ends = [example(1).detach(), *hops, example(dtype=torch.promote_types(dtype, torch.float32))]
         stages = [
-            ReceivingStage(s, s.index, len(ends) - 1, device, ends[s.index], ends[s.index + 1], group=self.group.handle)
+            LeanStage(s, s.index, len(ends) - 1, device, ends[s.index], ends[s.index + 1], group=self.group.handle)
             for s in self.stages
         ]
         kind: Any = ScheduleInterleaved1F1B if len(stages) > 1 else Schedule1F1B

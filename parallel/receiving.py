@@ -1,6 +1,7 @@
 """A pipeline stage whose memory does not grow with the number of micro-batches.
 
-torch's own allocates a receive buffer for every micro-batch of a step, in both directions, and keeps them all.
+When it only scores, torch's own keeps every micro-batch's input. Before 2.15, it also allocates a receive buffer for
+every micro-batch of a step, in both directions, and keeps them all.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,17 @@ from torch.distributed.pipelining import PipelineStage
 META = torch.device("meta")
 
 
-class ReceivingStage(PipelineStage):
+class ForgettingStage(PipelineStage):
+    def backward_one_chunk(self, number: int, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        """A schedule calls this when it only scores, too."""
+        super().backward_one_chunk(number, *args, **kwargs)
+        self._forget(number)
+
+    def _forget(self, number: int) -> None:
+        self._forward_chunk_states.pop(number, None)
+
+
+class ReceivingStage(ForgettingStage):
     """Its buffers are meta tensors, but for the time from a hop's receipt to its use."""
 
     def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
@@ -33,10 +44,8 @@ class ReceivingStage(PipelineStage):
         _renew(self.grad_recv_info.get(number, ()), self.device)
         return super().get_bwd_recv_ops(number)
 
-    def backward_one_chunk(self, number: int, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        """A schedule calls this when it only scores, too."""
-        super().backward_one_chunk(number, *args, **kwargs)
-        self.fwd_cache.pop(number, None)
+    def _forget(self, number: int) -> None:
+        self.fwd_cache.pop(number, None)  # type: ignore[attr-defined]
         _renew([*self.args_recv_info[number], *self.grad_recv_info.get(number, ())], META)
 
     @contextmanager
@@ -44,6 +53,9 @@ class ReceivingStage(PipelineStage):
         device, self.device = self.device, META
         yield
         self.device = device
+
+
+LeanStage = ForgettingStage if torch.__version__ >= "2.15" else ReceivingStage
 
 
 def _renew(receipts: Sequence[Any], device: torch.device) -> None:

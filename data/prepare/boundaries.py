@@ -25,9 +25,9 @@ def second_round(text: np.ndarray, start: int, stop: int) -> int:
     second = low + period + (int(differing[-1]) + 1 if len(differing) else 0)
     if (stop - second) % period < 8:  # the bytes before the loop happen to end like its rounds
         second += (stop - second) % period
-    while second < start and text[second] & 0xC0 == 0x80:  # inside a character
+    while second < stop and text[second] & 0xC0 == 0x80:  # inside a character
         second += 1
-    return min(start, second)
+    return start if start < second - period - SEGMENT // 8 else second  # other junk may lead up to the first round
 
 
 def _fit_end(text: np.ndarray, end: int, inward: int, size: int) -> int:
@@ -40,7 +40,7 @@ def _fit_end(text: np.ndarray, end: int, inward: int, size: int) -> int:
 
     if end in (0, len(text)):
         return int(end)
-    zone = places(-2 * SEGMENT, min(size // 2, SEGMENT))
+    zone = places(-3 * SEGMENT, min(size // 2, SEGMENT))
     outside, inside = places(-6 * SEGMENT, -SEGMENT), places(min(size // 8, SEGMENT // 2), min(size, 5 * SEGMENT))
     if len(outside) < SEGMENT // 2:  # the document ends soon, so compare with what there is
         outside = zone[: SEGMENT // 4]

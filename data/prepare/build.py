@@ -37,7 +37,7 @@ from k3train.data.prepare.workers import start_workers
 from k3train.errors import UserError, require
 from k3train.files import flush_to_disk
 
-REVISION = 5
+REVISION = 6
 """Raised whenever the same input and settings would give another store, so that old caches are not reused."""
 FIRST_RELEASED = 4
 """For input and settings that this revision knew, its keys must stay as they were: runs find their stores by them."""

@@ -94,7 +94,7 @@ def _find_junk(
     clean_firsts, clean_lasts = stretches(~suspect, is_first)
     is_dropped[owner[clean_firsts[clean_lasts - clean_firsts >= WORTH_KEEPING]]] = False
     leading = _leading(np.array([by_document(row) for row in votes]))
-    for document in np.flatnonzero(is_dropped):
+    for document in np.flatnonzero(is_dropped).tolist():
         reasons[document] = rules[leading[document]].reason
     cuts: list[Cut] = []
     for run in np.flatnonzero(is_junk & ~is_dropped[owner[firsts]]):

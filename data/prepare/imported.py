@@ -39,7 +39,8 @@ def read_tokens(file: File, vocabulary: Vocabulary, config: DataConfig) -> Itera
     edges = np.unique(np.concatenate(ends))
     sizes = np.diff(edges)
     if file.format == "npy" and len(sizes) == 1 and config.end_of_text is None:
-        special = tokens[:-1][:CHUNK][vocabulary.token_bytes[tokens[:-1][:CHUNK]] == 0]
+        opening = tokens[: min(len(tokens) - 1, CHUNK)]
+        special = opening.compress(vocabulary.token_bytes.take(opening) == 0)
         if len(special) > 1:
             raise UserError(
                 f"{path} would be one document, as end-of-text is {vocabulary.end_of_text}. If its special token "

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress
@@ -15,7 +15,6 @@ from k3train.data.config import DataConfig
 from k3train.data.processes import process_pool, usable_cores
 from k3train.errors import UserError, require
 
-T = TypeVar("T")
 Starmap = Callable[[Callable[..., Any], Sequence[tuple]], Iterable[Any]]
 BYTES_PER_WORKER = 16 << 20
 """This takes about as long as a worker's start, and workers start side by side."""
@@ -26,7 +25,7 @@ class Workers:
     def __init__(self, starmap: Starmap) -> None:
         self._starmap, self._console = starmap, Console(stderr=True)
 
-    def run(self, title: str, function: Callable[..., T], tasks: Sequence[tuple]) -> list[T]:
+    def run[T](self, title: str, function: Callable[..., T], tasks: Sequence[tuple]) -> list[T]:
         """`function(*task)` for each task, in order."""
         results, shown = [], time.monotonic()
         with Progress(console=self._console, transient=True, disable=not self._console.is_terminal) as progress:
@@ -40,7 +39,7 @@ class Workers:
         return results
 
 
-def here(function: Callable[..., T], tasks: Sequence[tuple]) -> Iterator[T]:
+def here[T](function: Callable[..., T], tasks: Sequence[tuple]) -> Iterator[T]:
     return (function(*task) for task in tasks)
 
 
@@ -82,7 +81,7 @@ def _ray(address: str) -> Iterator[Starmap]:
     except ImportError:
         raise UserError("ray= needs Ray: pip install ray.") from None
 
-    def starmap(function: Callable[..., T], tasks: Sequence[tuple]) -> Iterator[T]:
+    def starmap[T](function: Callable[..., T], tasks: Sequence[tuple]) -> Iterator[T]:
         remote = ray.remote(function)
         return map(ray.get, [remote.remote(*task) for task in tasks])
 

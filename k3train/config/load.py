@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TypeVar, cast, get_args, get_origin
+from typing import cast, get_args, get_origin
 
 from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
@@ -20,7 +20,6 @@ from k3train.config.dial import dial
 from k3train.config.recipe import Recipe
 from k3train.errors import UserError, require
 
-T = TypeVar("T")
 RECIPES = Path(__file__).parents[1] / "recipes"
 BYTE_ROWS = 272  # the 256 bytes and end-of-text, rounded up to 16
 FIXES = {
@@ -30,7 +29,7 @@ FIXES = {
 }
 
 
-def load(schema: type[T], arguments: Sequence[str], files: Sequence[str] = (), folders: Sequence[Path] = ()) -> T:
+def load[T](schema: type[T], arguments: Sequence[str], files: Sequence[str] = (), folders: Sequence[Path] = ()) -> T:
     """`files` are YAML files to apply before the arguments, named as Hydra does: relative to a folder."""
     for argument in arguments:
         plain = re.match(r"\+*(?!hydra)[a-z][\w.]*=", argument, re.IGNORECASE)

@@ -13,7 +13,7 @@ from k3train.data.store import TokenStore
 from k3train.errors import UserError, require
 from k3train.model.counts import count
 from k3train.model.moe import RoutedExperts
-from k3train.model.pretrained import Part, filled, released_config, released_setting, released_weights
+from k3train.model.pretrained import filled, released_config, released_setting, released_weights
 from k3train.model.released import CONFIG
 from k3train.model.stack import K3
 from k3train.model.vision import Vision
@@ -91,6 +91,6 @@ class Trained:
             return saved.load()
         raise UserError(f"{self.folder} has no tokeniser: copy its {JSON_FILE} or {TIKTOKEN_FILE} there.")
 
-    def _filled(self, part: Part) -> Part:
+    def _filled[Part: (K3, Vision)](self, part: Part) -> Part:
         read = partial(saved_weights, self.checkpoint) if self.checkpoint else partial(released_weights, self.folder)
         return filled(part, read, self.dtype, self.device).eval().requires_grad_(False)

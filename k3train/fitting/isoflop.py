@@ -55,7 +55,7 @@ def _shared_budgets(flops: Array) -> Array:
     budgets, most = np.zeros_like(flops), 0
     while len(free := np.sort(flops[budgets == 0])):
         crowds = np.searchsorted(free, free * SAME_BUDGET, "right") - np.arange(len(free))
-        most, least = max(most, crowds.max()), free[crowds.argmax()]
+        most, least = max(most, int(crowds.max())), free[crowds.argmax()]
         if crowds.max() < max(3, most / 3):
             break
         members = (budgets == 0) & (flops >= least) & (flops <= least * SAME_BUDGET)

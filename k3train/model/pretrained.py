@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,8 +25,6 @@ from k3train.model.vision import Vision
 from k3train.model.weights import install
 from k3train.ops.linear import linear
 from k3train.ops.precision import wide_dtype
-
-Part = TypeVar("Part", K3, Vision)
 
 
 class LanguageModel(nn.Module):
@@ -84,7 +82,9 @@ def from_pretrained(
     return LanguageModel(filled(K3(config), read, dtype, device), vision, released_setting(folder, PLACEHOLDER)).eval()
 
 
-def filled(part: Part, read: Callable[[], Stored], dtype: torch.dtype, device: torch.device) -> Part:
+def filled[Part: (K3, Vision)](
+    part: Part, read: Callable[[], Stored], dtype: torch.dtype, device: torch.device
+) -> Part:
     """Gives a new model or tower its storage and its weights. On the meta device, nothing is read."""
     weights = {
         name: torch.empty(declared.shape, dtype=wide_dtype(dtype) if declared.role.wide else dtype, device=device)

@@ -4,13 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, wraps
 from importlib import import_module
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal
 
 import torch
 
 Path = Literal["reference", "kernel", "fp8"]  # fp8 is the kernels, with their large products in fp8
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _forced: Path | None = None  # not a ContextVar: recomputation calls ops from autograd's own threads
 
@@ -35,7 +33,7 @@ def forced(path: Path | None) -> Iterator[None]:
         _forced = before
 
 
-def with_kernel(reference: Callable[P, R], dtype: torch.dtype | None = None) -> Callable[P, R]:
+def with_kernel[**P, R](reference: Callable[P, R], dtype: torch.dtype | None = None) -> Callable[P, R]:
     """Pair a function of `reference.py` with its namesake in `kernel.py`.
 
     The first argument's device and dtype decide between them. `dtype` stands in for an op whose input is always fp32.

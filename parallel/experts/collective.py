@@ -1,7 +1,7 @@
 """The transport for any backend and any number of nodes: all-to-alls, whose sizes the host reads once a layer."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -35,7 +35,7 @@ class Collective(Transport[Splits]):
         return splits(plan.tokens, sent[0], received[0]), splits(plan.loans, sent[1], received[1]), arrivals
 
     def spread(self, parcels: Sequence[tuple[Splits, Tensor, Tensor]]) -> Callable[[], None]:
-        works = [
+        works: list[Any] = [
             dist.all_to_all_single(
                 buffer[: sum(received)], rows.index_select(0, source), received, sent, self.group.handle, async_op=True
             )

@@ -6,15 +6,13 @@ Tokens and lent experts travel alike, as rows. A rank receives them packed, by s
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from k3train.parallel.experts.planner import Plan
 from k3train.parallel.group import Group
-
-Route = TypeVar("Route")  # a transport's own record of which rows go where
 
 
 class Arrivals(NamedTuple):
@@ -25,7 +23,9 @@ class Arrivals(NamedTuple):
     filled: Tensor  # [rows] bool: the rows that hold a token
 
 
-class Transport(ABC, Generic[Route]):
+class Transport[Route](ABC):
+    """`Route` is a transport's own record of which rows go where."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
         self.buffers: dict[tuple[str, torch.dtype], Tensor] = {}

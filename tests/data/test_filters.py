@@ -1,4 +1,5 @@
 import random
+import re
 from functools import cache
 
 import numpy as np
@@ -20,8 +21,10 @@ CYRILLIC = {ord("a") + i: 0x430 + i for i in range(26)}
 
 @cache
 def good(kind, size=30_000):
-    if kind == "code":
-        return source_code("argparse", "difflib", "threading")[:size].rpartition("\n")[0] + "\n"
+    if kind == "code":  # whole up to a function: a cut inside a docstring would be a truncated file
+        code = source_code("argparse", "difflib", "threading")
+        end = re.compile(r"\n(?=\n *def )|\Z" if size > 100 else r"\n").search(code, size)
+        return code[: end.end()]
     return (
         ideographs(size, 0)
         if kind == "ideographs"
@@ -148,9 +151,18 @@ def test_a_page_keeps_its_text_however_large_its_images():
     assert (result.reasons, result.texts.to_pylist()) == ([None], [prose(12_000, 0).encode()])
 
 
-def test_a_loop_is_cut_from_its_second_round():
-    before, unit, after = good("code"), prose(1500, 2), prose(9000, 3)
-    assert filtered(before + unit * 8 + after).texts.to_pylist() == [(before + unit + after).encode()]
+@pytest.mark.parametrize(("size", "rounds", "seed"), [(1500, 8, 2), (1100, 12, 5), (300, 42, 7)])
+def test_a_loop_is_cut_from_its_second_round_wherever_it_starts(size, rounds, seed):
+    unit, after = prose(size, seed), prose(9000, 3)
+    for before in (good("code", length) for length in range(20_000, 60_000, 700)):
+        assert filtered(before + unit * rounds + after).texts.to_pylist() == [(before + unit + after).encode()]
+
+
+def test_junk_is_cut_to_its_end_though_two_segments_pass_for_clean():
+    junk, after = JUNK["low_quality"]["keywords"](12_000, random.Random(0), ""), prose(20_000, 1)
+    for before in (good("code", length).encode() for length in range(20_000, 60_000, 700)):
+        (cut,) = filtered(before.decode() + junk + after).cuts
+        assert cut.stop == len(before) + len(junk)
 
 
 def test_losing_most_of_a_source_stops_with_its_name(tmp_path):

@@ -338,6 +338,16 @@ def test_video_keeps_the_colours_of_its_own_matrix(tmp_path):
     assert abs(item.decode.read()[0] - np.array([200, 40, 90])).max() <= 4
 
 
+def test_a_title_that_is_not_utf8_does_a_video_no_harm(tmp_path):
+    with av.open(file := io.BytesIO(), "w", "mp4") as container:
+        container.metadata["title"] = "Cafe au lait"
+        stream = container.add_stream("libx264", 8, width=84, height=56)
+        for frame in [*(av.VideoFrame.from_ndarray(frame, "rgb24") for frame in panning((84, 56), 4, 0)), None]:
+            container.mux(stream.encode(frame))
+    before, _, after = file.getvalue().partition(b"Cafe")
+    assert after and len(items_of(of_files(tmp_path, {"old.mp4": before + "Café".encode("latin-1") + after}))) == 1
+
+
 def k3_tokenizer(folder):
     ranks = (f"{base64.b64encode(bytes([byte])).decode()} {byte}\n" for byte in range(256))
     (folder / "tiktoken.model").write_text("".join(ranks))

@@ -80,20 +80,21 @@ def test_the_reference_ops_are_estimated_roughly(policy):
     assert plan.memory.activations + plan.memory.working == pytest.approx(live.peak, rel=0.3)
 
 
-def peaks_by_micro_batches(settings):
+def peaks_by_micro_batches(settings, work):
     with world_group(CPU) as world:
         trainer, peaks = tiny_trainer(*settings, mesh=arrange(world, tiny(*settings).parallel, CPU)), []
         for count in (4, 16):
             micros = packed([draw_documents(16)] * count, 16, 1, trainer.mesh)
             with LiveBytes("cpu") as live:
-                trainer.gradients(micros)
+                getattr(trainer, work)(micros)
             peaks.append(live.peak)
         return peaks
 
 
-def test_a_pipeline_needs_no_more_memory_for_more_micro_batches():
-    hop = 3 * 16 * 128 * 8
-    for few, many in on_ranks(2, peaks_by_micro_batches, ["model.layers=2", "model.hidden=128", "parallel.pp=2"]):
+@pytest.mark.parametrize("work", ["gradients", "score"])
+def test_a_pipeline_needs_no_more_memory_for_more_micro_batches(work):
+    hop, settings = 3 * 16 * 128 * 8, ["model.layers=2", "model.hidden=128", "parallel.pp=2"]
+    for few, many in on_ranks(2, peaks_by_micro_batches, settings, work):
         assert many - few < hop
 
 

@@ -33,7 +33,7 @@ class Frame(NamedTuple):
 def load_video(open_file: Opener, config: MediaConfig) -> Iterator[Clip | Loss]:
     with open_file() as file:
         try:
-            with av.open(file, "r", container_options=ONLY_THIS_FILE, metadata_errors="ignore") as container:
+            with av.open(file, "r", container_options=ONLY_THIS_FILE) as container:
                 yield from _clips(_sampled(container, config), config)
         except av.FFmpegError as error:
             raise Loss(CORRUPT, f"not a whole video in any of {CONTAINERS} ({error.strerror})") from None

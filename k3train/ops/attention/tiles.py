@@ -9,7 +9,7 @@ shared ones if there are any. Tensors are [tokens, heads, channels].
 """
 
 import math
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
     width: tl.constexpr
 
 
-Steps: TypeAlias = TensorDescriptor | Blocks  # quoted in kernels, where Triton would take it for a variable
+type Steps = TensorDescriptor | Blocks  # quoted in kernels, where Triton would take it for a variable
 
 
 def blocks(x: Tensor) -> Blocks:

@@ -1,6 +1,6 @@
 """How the experts' products reach memory: blocks of a tensor, and rows gathered by token."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -19,7 +19,7 @@ class Strided(NamedTuple):
     block_shape: tuple[tl.constexpr, ...]
 
 
-Blocks: TypeAlias = TensorDescriptor | Strided
+type Blocks = TensorDescriptor | Strided
 
 
 def in_blocks(x: Tensor, *shape: int) -> Blocks:
