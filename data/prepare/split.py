@@ -44,9 +44,12 @@ def hold_out(catalog: Catalog, most: int, work: Path, workers: Workers) -> None:
         totals = np.bincount(documents)
         leaked = np.bincount(documents, np.isin(hashes, seen))
         catalog.held[np.flatnonzero(2 * leaked >= totals.clip(1))] = 0
-        catalog.held[np.isin(catalog.digest, catalog.digest[copied[0]])] = 0
+        digests = catalog.digest[copied[0]]
+        catalog.held[np.isin(catalog.digest, digests)] = 0
         if family is not None:
-            catalog.held[np.isin(family, family[kept[catalog.held[kept] == 0]])] = 0
+            in_training = kept[catalog.held[kept] == 0]
+            families = family[in_training]
+            catalog.held[np.isin(family, families)] = 0
 
 
 def _families(catalog: Catalog) -> np.ndarray | None:

@@ -31,7 +31,8 @@ def drop_copies(catalog: Catalog, threshold: float, workers: Workers) -> None:
     edges, owner = bounds(np.array([len(found) for found in documents])), np.concatenate(documents)
     tasks = [(catalog.shards[i], edges[i], catalog.reason[documents[i]] == KEPT) for i, _ in catalog.spans()]
     pairs = pairs_by_key(catalog.shards, sum(workers.run(TITLE, _write_keys, tasks)), TITLE, workers)
-    pairs = pairs[(owner[pairs[:, 0]] != owner[pairs[:, 1]]) & (owner[pairs[:, 0]] >= catalog.given)]
+    later, earlier = owner[pairs].T
+    pairs = pairs[(later != earlier) & (later >= catalog.given)]
     chunks = [pairs[start : start + PAIRS_PER_TASK] for start in range(0, len(pairs), PAIRS_PER_TASK)]
     verified = workers.run(TITLE, _verify, [(catalog.shards, edges, chunk) for chunk in chunks])
     pairs, counts = pairs[np.concatenate([np.zeros(0, bool), *verified])], np.bincount(owner)
